@@ -1,0 +1,38 @@
+"""Mechanistic interpretability of in-context learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mechicl.errors import UserError
+
+if TYPE_CHECKING:
+    from mechicl.api import train
+    from mechicl.evaluation import evaluate, measure
+    from mechicl.evaluation.prompt_file import predict_file
+    from mechicl.model import Architecture, Transformer
+    from mechicl.store import Run, import_checkpoint, load, make_spec, open_run
+    from mechicl.training import RunSpec
+
+# Imported on first use, so that `mechicl --help` does not wait for torch.
+_HOMES = {
+    "train": "api",
+    "predict_file": "evaluation.prompt_file",
+    "RunSpec": "training",
+    **dict.fromkeys(["evaluate", "measure"], "evaluation"),
+    **dict.fromkeys(["Architecture", "Transformer"], "model"),
+    **dict.fromkeys(["Run", "import_checkpoint", "load", "make_spec", "open_run"], "store"),
+}
+__all__ = ["UserError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"mechicl.{_HOMES[name]}"), name)
+    if name in ("estimators", "probes", "report", "tasks"):
+        return import_module(f"mechicl.{name}")
+    raise AttributeError(f"module 'mechicl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from mechicl.cli import main
+
+main()

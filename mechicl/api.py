@@ -1,0 +1,56 @@
+"""Training from end to end, as `mechicl train` and `mechicl.train` do it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mechicl.evaluation import Results, measure
+from mechicl.progress import Progress
+from mechicl.store import Run, fit, make_spec
+from mechicl.tasks import Affine, Task
+from mechicl.training import RunSpec, Trainer
+
+REPORT = "report.html"
+
+
+def train(
+    source: str | Path | RunSpec = "lines",
+    out: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    device: str | torch.device | None = None,
+    **keys: Any,
+) -> Run:
+    """Train or resume a preset, a TOML file or a RunSpec, by default in `runs/<name>`.
+
+    Keys of the spec can be keywords, as in `steps=500, model={"layers": 2}`, or dotted `settings`.
+    """
+    spec = make_spec(source, {**(settings or {}), **keys})
+    name = spec.task.function.kind if isinstance(source, RunSpec) else Path(source).stem
+    with Progress("Training", spec.steps) as progress:
+
+        def show(trainer: Trainer) -> None:
+            progress.update(trainer.step, f"loss {trainer.metrics[-1]['loss']:.4g}")
+
+        return fit(spec, out or Path("runs", name), device, show)
+
+
+def write_report(run: Run, device: str | torch.device = "cpu") -> Results:
+    """Test a finished run beside its baselines, and write `report.html` in its folder."""
+    # Training must work without the plotting libraries.
+    from mechicl.report.results import training_page, with_published_row
+
+    model = run.model(device=device)
+    if _is_lines(model.task) and model.max_points >= 40:
+        results = measure([model, "least-squares", "zero"], "coefficient-shift")
+        results = with_published_row(results, model)
+    else:
+        results = measure(model, with_baselines=True, prompts=256)
+    training_page(run, model, results).save(run.folder / REPORT)
+    return results
+
+
+def _is_lines(task: Task) -> bool:
+    return task.dim == 1 and isinstance(task.base_function, Affine) and not task.has_word_labels

@@ -1,0 +1,24 @@
+"""The error that a user's mistake raises, and the wording that its messages share."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """Something that the caller can put right. The command line prints it and exits with 2."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:
+    known = list(choices)
+    close = get_close_matches(name, known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UserError(f"Unknown {what} {name!r}.{hint} Choices: {', '.join(known) or 'none'}.")
+
+
+def look_up(what: str, name: str, table: Mapping[str, T]) -> T:
+    if name not in table:
+        raise unknown(what, name, table)
+    return table[name]

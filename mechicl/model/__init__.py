@@ -1,0 +1,5 @@
+"""The hooked transformer."""
+
+from mechicl.model.architecture import Architecture
+from mechicl.model.initialise import initialise
+from mechicl.model.transformer import Origin, Transformer

@@ -1,0 +1,204 @@
+"""The transformer's parts, with HookedTransformer's hook names, weight names and shapes.
+
+A part takes a fused kernel while nothing hooks the points that the kernel would skip.
+"""
+
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional
+from transformer_lens import FactoredMatrix
+from transformer_lens.hook_points import HookPoint
+
+from mechicl.model.architecture import Architecture, LensConfig
+from mechicl.model.tokens import ALL_TOKENS, Tokens
+
+Residual: TypeAlias = Float[Tensor, "batch pos d_model"]
+PerHead: TypeAlias = Float[Tensor, "batch pos head d_head"]
+
+SIGNED_AVERAGING_POWER = 1.5
+
+
+def is_hooked(*modules: nn.Module) -> bool:
+    # PyTorch's own tables, so that hooks added without TransformerLens count too.
+    return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
+
+
+def _zeros(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape))
+
+
+def _affine(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(values, weight.T, bias)
+
+
+class Embed(nn.Module):
+    def __init__(self, cfg: LensConfig) -> None:
+        super().__init__()
+        self.W_E, self.b_E = _zeros(cfg.d_vocab, cfg.d_model), _zeros(cfg.d_model)
+
+    def forward(self, tokens: Tokens) -> Residual:
+        return _affine(tokens, self.W_E, self.b_E)
+
+
+class PosEmbed(nn.Module):
+    def __init__(self, cfg: LensConfig) -> None:
+        super().__init__()
+        self.W_pos = _zeros(cfg.n_ctx, cfg.d_model)
+
+    def forward(self, tokens: Tokens) -> Residual:
+        # A copy, so that a hook which edits in place cannot reach the weights.
+        return self.W_pos[: tokens.shape[1]].repeat(len(tokens), 1, 1)
+
+
+class Unembed(nn.Module):
+    def __init__(self, cfg: LensConfig) -> None:
+        super().__init__()
+        self.W_U, self.b_U = _zeros(cfg.d_model, cfg.d_vocab_out), _zeros(cfg.d_vocab_out)
+
+    def forward(self, residual: Residual) -> Float[Tensor, "batch pos y_dim"]:
+        return _affine(residual, self.W_U, self.b_U)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, cfg: LensConfig) -> None:
+        super().__init__()
+        self.eps = cfg.eps
+        self.w, self.b = nn.Parameter(torch.ones(cfg.d_model)), _zeros(cfg.d_model)
+        self.hook_scale, self.hook_normalized = HookPoint(), HookPoint()
+
+    def forward(self, residual: Residual) -> Residual:
+        if not is_hooked(self.hook_scale, self.hook_normalized):
+            return functional.layer_norm(residual, self.w.shape, self.w, self.b, self.eps)
+        centred = residual - residual.mean(-1, keepdim=True)
+        scale = self.hook_scale((centred.square().mean(-1, keepdim=True) + self.eps).sqrt())
+        return self.hook_normalized(centred / scale) * self.w + self.b
+
+
+def norm_if(wanted: bool, cfg: LensConfig) -> LayerNorm | nn.Identity:
+    return LayerNorm(cfg) if wanted else nn.Identity()
+
+
+def _rotate(vectors: PerHead, rows: slice, length: int) -> PerHead:
+    """Rotary positions on adjacent pairs of coordinates, with base 10,000."""
+    width, device = vectors.shape[-1], vectors.device
+    rates = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = torch.arange(length, device=device)[rows, None, None] * rates
+    cos, sin, even, odd = angles.cos(), angles.sin(), vectors[..., ::2], vectors[..., 1::2]
+    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+    return rotated.flatten(-2).to(vectors.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture, cfg: LensConfig) -> None:
+        super().__init__()
+        self.kind, self.rotary = architecture.attention, architecture.positions == "rotary"
+        heads, width, d_head = cfg.n_heads, cfg.d_model, cfg.d_head
+        self.W_Q, self.W_K, self.W_V = (_zeros(heads, width, d_head) for _ in range(3))
+        self.b_Q, self.b_K, self.b_V = (_zeros(heads, d_head) for _ in range(3))
+        self.W_O, self.b_O = _zeros(heads, d_head, width), _zeros(width)
+        if self.kind == "signed-averaging":
+            self.log_slope = _zeros(heads)
+        self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
+        if self.rotary:
+            self.hook_rot_q, self.hook_rot_k = HookPoint(), HookPoint()
+        self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
+        self.hook_z, self.hook_result = HookPoint(), HookPoint()
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def forward(self, normed: Residual, rows: slice = ALL_TOKENS) -> Residual:
+        """The layer's output at the positions `rows`."""
+        if torch.is_autocast_enabled(normed.device.type):
+            normed = normed.to(torch.get_autocast_dtype(normed.device.type))  # once, not thrice
+        q = self.hook_q(self._project(normed[:, rows], self.W_Q, self.b_Q))
+        k = self.hook_k(self._project(normed, self.W_K, self.b_K))
+        v = self.hook_v(self._project(normed, self.W_V, self.b_V))
+        if self.rotary:
+            q = self.hook_rot_q(_rotate(q, rows, k.shape[1]))
+            k = self.hook_rot_k(_rotate(k, ALL_TOKENS, k.shape[1]))
+        z = self._mix(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rows)
+        z = self.hook_z(z.transpose(1, 2))
+        if is_hooked(self.hook_result):
+            return self.hook_result(torch.einsum("bphe,hed->bphd", z, self.W_O)).sum(2) + self.b_O
+        return _affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
+
+    @staticmethod
+    def _project(normed: Residual, weight: Tensor, bias: Tensor) -> PerHead:
+        flat = _affine(normed, weight.transpose(0, 1).flatten(1), bias.flatten())
+        return flat.unflatten(-1, bias.shape)
+
+    def _mix(
+        self,
+        q: Float[Tensor, "batch head query d_head"],
+        k: Float[Tensor, "batch head key d_head"],
+        v: Float[Tensor, "batch head key d_head"],
+        rows: slice,
+    ) -> Float[Tensor, "batch head query d_head"]:
+        length = k.shape[2]
+        mask = q.new_full((length, length), -torch.inf).triu(1)[rows]
+        # On a CPU, the fused kernel is slower than two matmuls in bf16.
+        fused_pays = q.is_cuda or q.dtype != torch.bfloat16
+        plain = self.kind == "softmax" and not is_hooked(self.hook_attn_scores, self.hook_pattern)
+        if plain and fused_pays:
+            whole = rows == ALL_TOKENS
+            return functional.scaled_dot_product_attention(
+                q, k, v, attn_mask=None if whole else mask.contiguous(), is_causal=whole
+            )
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        if self.kind == "linear":
+            visible = (mask == 0).to(q.dtype)
+            pattern = self.hook_attn_scores(scores * visible) / visible.sum(-1, keepdim=True)
+        else:
+            if self.kind == "signed-averaging":
+                growth = (self.log_slope.exp()[:, None, None] * scores.abs()).log1p()
+                scores = SIGNED_AVERAGING_POWER * scores.sign() * growth
+            pattern = self.hook_attn_scores(scores.add_(mask)).softmax(-1)
+        return self.hook_pattern(pattern) @ v
+
+
+class MLP(nn.Module):
+    def __init__(self, cfg: LensConfig) -> None:
+        super().__init__()
+        self.W_in, self.b_in = _zeros(cfg.d_model, cfg.d_mlp), _zeros(cfg.d_mlp)
+        self.W_out, self.b_out = _zeros(cfg.d_mlp, cfg.d_model), _zeros(cfg.d_model)
+        self.hook_pre, self.hook_post = HookPoint(), HookPoint()
+
+    def forward(self, normed: Residual) -> Residual:
+        pre = self.hook_pre(_affine(normed, self.W_in, self.b_in))
+        post = self.hook_post(functional.gelu(pre, approximate="tanh"))
+        return _affine(post, self.W_out, self.b_out)
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture, cfg: LensConfig) -> None:
+        super().__init__()
+        self.has_attention, self.has_mlp = architecture.has_attention, architecture.has_mlp
+        self.hook_resid_pre = HookPoint()
+        if self.has_attention:
+            self.ln1 = norm_if(architecture.layer_norm, cfg)
+            self.attn, self.hook_attn_out = Attention(architecture, cfg), HookPoint()
+        if self.has_mlp:
+            self.hook_resid_mid = HookPoint()
+            self.ln2 = norm_if(architecture.layer_norm, cfg)
+            self.mlp, self.hook_mlp_out = MLP(cfg), HookPoint()
+        self.hook_resid_post = HookPoint()
+
+    def forward(self, residual: Residual, rows: slice = ALL_TOKENS) -> Residual:
+        """The residual stream after this block, at the positions `rows`."""
+        before = self.hook_resid_pre(residual)
+        residual = before[:, rows]
+        if self.has_attention:
+            residual = residual + self.hook_attn_out(self.attn(self.ln1(before), rows))
+        if self.has_mlp:
+            residual = self.hook_resid_mid(residual)
+            residual = residual + self.hook_mlp_out(self.mlp(self.ln2(residual)))
+        return self.hook_resid_post(residual)

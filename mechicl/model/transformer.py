@@ -1,0 +1,205 @@
+"""The one transformer that is trained and probed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from mechicl.errors import UserError, look_up
+from mechicl.hardware import full_precision
+from mechicl.model import tokens as layout
+from mechicl.model.architecture import Architecture, LensConfig
+from mechicl.model.export import to_transformer_lens
+from mechicl.model.label_scale import causal_scale, normalise
+from mechicl.model.layers import Block, Embed, PosEmbed, Residual, Unembed, is_hooked, norm_if
+from mechicl.model.tokens import ALL_TOKENS, X_TOKENS, Tokens
+from mechicl.predictor import Inputs, Labels, as_prompts
+from mechicl.tasks import Task
+
+# Activations of one block for one batch of `predict`: the CPU's stay in cache, a GPU's fill it.
+_BATCH_NUMBERS = {"cpu": 2**23, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the weights came from. Runs that differ only by seed have the same `family`."""
+
+    folder: Path
+    step: int
+    trained_points: int
+    family: str
+    seed: int
+
+
+def _stacked(part: str, weight: str) -> property:
+    return property(
+        lambda model: torch.stack([getattr(getattr(b, part), weight) for b in model.blocks])
+    )
+
+
+class Transformer(HookedRootModule):
+    """A hooked transformer on real-valued tokens, for prompts shaped like `task`'s."""
+
+    W_Q, W_K = _stacked("attn", "W_Q"), _stacked("attn", "W_K")
+    W_V, W_O = _stacked("attn", "W_V"), _stacked("attn", "W_O")
+    W_in, W_out = _stacked("mlp", "W_in"), _stacked("mlp", "W_out")
+
+    def __init__(self, architecture: Architecture, task: Task) -> None:
+        super().__init__()
+        self.architecture, self.task = architecture, task
+        self.name: str = "transformer"
+        self.origin: Origin | None = None
+        self._cfg = cfg = LensConfig.of(architecture, task)
+        if architecture.normalise_labels:
+            self.hook_label_scale = HookPoint()
+        self.embed, self.hook_embed = Embed(cfg), HookPoint()
+        if architecture.positions == "learned":
+            self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
+        blocks = nn.ModuleList(Block(architecture, cfg) for _ in range(architecture.layers))
+        self.blocks = cast(list[Block], blocks)
+        self.ln_final = norm_if(architecture.has_final_norm, cfg)
+        self.unembed = Unembed(cfg)
+        self.setup()
+        self.eval()  # nothing here differs in training, and TransformerLens's tools ask for it
+        last = f"blocks.{architecture.layers - 1}"
+        self._tail = [m for n, m in self.mod_dict.items() if n.startswith((last, "ln_final", "un"))]
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed.W_E.device
+
+    @property
+    def cfg(self) -> LensConfig:
+        self._cfg.device = str(self.device)
+        return self._cfg
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def forward(
+        self,
+        tokens: Tokens,
+        *,
+        rows: slice = ALL_TOKENS,
+        resume: tuple[int, Residual] | None = None,
+        bf16: bool = False,
+    ) -> Float[Tensor, "batch row y_dim"]:
+        """The read-out at the positions `rows`. Predictions are those at x tokens.
+
+        `resume` is a layer and the residual stream that enters it, kept from an earlier pass
+        over the same tokens. With `bf16`, the blocks multiply in bfloat16 and all else is float32.
+        """
+        self._check_tokens(tokens)
+        if self.architecture.normalise_labels:
+            scale = self.hook_label_scale(causal_scale(tokens))
+            tokens = normalise(tokens, scale)
+        first, residual = (resume[0], resume[1].clone()) if resume else (0, self._read_in(tokens))
+        # Nothing reads the last block's other rows, unless a hook does.
+        trim = not is_hooked(*self._tail)
+        with torch.autocast(tokens.device.type, torch.bfloat16, bf16, cache_enabled=False):
+            for layer in range(first, len(self.blocks) - 1):
+                residual = self.blocks[layer](residual)
+            residual = self.blocks[-1](residual, rows if trim else ALL_TOKENS)
+        output = self.unembed(self.ln_final(residual))[:, ALL_TOKENS if trim else rows]
+        return output * scale[:, rows] if self.architecture.normalise_labels else output
+
+    def _read_in(self, tokens: Tokens) -> Residual:
+        residual = self.hook_embed(self.embed(tokens))
+        if self.architecture.positions == "learned":
+            residual = residual + self.hook_pos_embed(self.pos_embed(tokens))
+        return residual
+
+    def _check_tokens(self, tokens: Tokens) -> None:
+        if tokens.ndim != 3 or tokens.shape[-1] != self.task.dim:
+            raise UserError(
+                f"Expected tokens of shape [batch, pos, {self.task.dim}], got "
+                f"{list(tokens.shape)}. model.to_tokens(xs, ys) makes them."
+            )
+        self.require_room(layout.point_count(tokens.shape[1]))
+
+    @property
+    def max_points(self) -> int:
+        return self.architecture.capacity(self.task)
+
+    def require_room(self, points: int) -> None:
+        if points > self.max_points:
+            learned = self.architecture.positions == "learned"
+            reason = " Its table of learned positions ends there; model.max_points sets that."
+            raise UserError(
+                f"{self.name} takes prompts of at most {self.max_points} points, and this one "
+                f"has {points}.{reason * learned}"
+            )
+
+    def to_tokens(self, xs: Inputs, ys: Labels) -> Tokens:
+        xs, ys = as_prompts(xs, ys)
+        if (xs.shape[-1], ys.shape[-1]) != (self.task.dim, self.task.y_dim):
+            raise UserError(
+                f"{self.name} takes inputs of dimension {self.task.dim} and labels of dimension "
+                f"{self.task.y_dim}, got {xs.shape[-1]} and {ys.shape[-1]}."
+            )
+        return layout.to_tokens(xs, ys).to(self.embed.W_E)
+
+    def batches(self, tokens: Tokens) -> Iterator[slice]:
+        """Row ranges that bound a pass's memory."""
+        per_prompt = self.architecture.activations(layout.point_count(tokens.shape[1]))
+        size = max(1, _BATCH_NUMBERS.get(self.device.type, 2**26) // per_prompt)
+        return (slice(start, start + size) for start in range(0, len(tokens), size))
+
+    @torch.no_grad()
+    @full_precision()
+    def predict(self, xs: Inputs, ys: Labels) -> Labels:
+        xs, ys = as_prompts(xs, ys)
+        tokens = self.to_tokens(xs, ys)
+        # A caller's hooks may hold tensors for the whole batch, so then it goes in one piece.
+        batches = [slice(None)] if is_hooked(*self.mod_dict.values()) else self.batches(tokens)
+        return torch.cat([self(tokens[rows], rows=X_TOKENS) for rows in batches]).to(ys)
+
+    def run_with_cache(  # type: ignore[override]
+        self, tokens: Tokens, *, remove_batch_dim: bool = False, **options: Any
+    ) -> tuple[Tensor, ActivationCache]:
+        output, cache = super().run_with_cache(tokens, remove_batch_dim=remove_batch_dim, **options)
+        return output, ActivationCache(cache, self, has_batch_dim=not remove_batch_dim)
+
+    def get_caching_hooks(
+        self, names_filter: Any = None, *args: Any, **options: Any
+    ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
+        """As TransformerLens's, but a wrong name is an error and the cache holds copies."""
+        if names_filter is not None and not callable(names_filter):
+            names_filter = [names_filter] if isinstance(names_filter, str) else list(names_filter)
+            for name in names_filter:
+                look_up("hook point", name, self.hook_dict)
+        cache, forward, backward = super().get_caching_hooks(names_filter, *args, **options)
+        if not forward:
+            raise UserError("names_filter matches no hook point. See model.hook_dict.")
+        return cache, [(name, partial(_save_copy, save)) for name, save in forward], backward
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The output biases that blocks add to the residual stream before `layer`."""
+        biases = [torch.zeros_like(self.embed.b_E)]
+        if self.architecture.has_attention:
+            biases += [block.attn.b_O for block in self.blocks[: layer + mlp_input]]
+        if self.architecture.has_mlp and include_mlp_biases:
+            biases += [block.mlp.b_out for block in self.blocks[:layer]]
+        return torch.stack(biases).sum(0)
+
+    def to_transformer_lens(self) -> nn.Module:
+        """A copy as a `HookedTransformer` on transformer-lens 3.9, or a bridge on version 4."""
+        return to_transformer_lens(self.architecture, self.cfg, self.embed, self.state_dict())
+
+
+def _save_copy(save: Callable[..., None], activation: Tensor, hook: HookPoint) -> None:
+    save(activation.detach().clone(), hook=hook)

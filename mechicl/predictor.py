@@ -1,0 +1,53 @@
+"""What transformers, ablated transformers and estimators have in common."""
+
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechicl.errors import UserError
+
+Inputs: TypeAlias = Float[Tensor, "batch point x_dim"]
+Labels: TypeAlias = Float[Tensor, "batch point y_dim"]
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    def predict(self, xs: Inputs, ys: Labels) -> Labels:
+        """Prediction i may depend on the pairs before i, and on x_i."""
+
+
+def as_prompts(xs: Any, ys: Any) -> tuple[Inputs, Labels]:
+    """Check a caller's tensors, arrays or lists, and return them as floating-point tensors."""
+    xs, ys = torch.as_tensor(xs), torch.as_tensor(ys)
+    if xs.ndim != 3 or ys.ndim != 3 or xs.shape[:2] != ys.shape[:2] or 0 in xs.shape + ys.shape:
+        raise UserError(
+            "Expected xs of shape [batch, point, x_dim] and ys of shape [batch, point, y_dim], "
+            f"with no empty axis; got {list(xs.shape)} and {list(ys.shape)}."
+        )
+    for name, values in (("xs", xs), ("ys", ys)):
+        if not values.isfinite().all():
+            where = (~values.isfinite()).nonzero()[0].tolist()
+            raise UserError(f"{name}{where} is not finite.")
+    xs, ys = (values if values.is_floating_point() else values.double() for values in (xs, ys))
+    return xs, ys
+
+
+def predict_queries(predictor: Predictor, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
+    """Prediction i at `queries[:, i]` in place of x_i. No query enters a later context."""
+    if hasattr(predictor, "predict_queries"):
+        return predictor.predict_queries(xs, ys, queries)
+    last = [
+        predictor.predict(*with_query(xs, ys, queries[:, k : k + 1], k))[:, -1]
+        for k in range(xs.shape[1])
+    ]
+    return torch.stack([torch.as_tensor(prediction) for prediction in last], dim=1)
+
+
+def with_query(
+    xs: Inputs, ys: Labels, query: Float[Tensor, "batch 1 x_dim"], k: int
+) -> tuple[Inputs, Labels]:
+    """The first k pairs, then the query with a blank label."""
+    blank = ys.new_zeros(len(ys), 1, ys.shape[-1])
+    return torch.cat([xs[:, :k], query], dim=1), torch.cat([ys[:, :k], blank], dim=1)

@@ -1,0 +1,55 @@
+"""Progress on stderr: a bar on a terminal, and an occasional line in a log or a notebook."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Self, TypeVar
+
+from rich import progress as bars
+from rich.console import Console
+
+T = TypeVar("T")
+LINE_SECONDS = 10
+_showing = ContextVar("showing", default=False)
+
+
+class Progress(ExitStack):
+    """Only the outermost one shows, so that work can report itself wherever it is called from."""
+
+    def __init__(self, title: str, total: int) -> None:
+        super().__init__()
+        self.title, self.total = title, total
+        self.console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
+        self.bar = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(),
+            bars.TextColumn("{task.fields[note]}", markup=False),
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self.task = self.bar.add_task(title, total=total, note="")
+        self.last_line = time.monotonic()
+        self.outermost = not _showing.get()
+
+    def __enter__(self) -> Self:
+        self.callback(_showing.reset, _showing.set(True))
+        if self.outermost and self.console.is_terminal:
+            self.enter_context(self.bar)
+        return self
+
+    def update(self, done: int, note: str = "") -> None:
+        self.bar.update(self.task, completed=done, note=note)
+        due = time.monotonic() - self.last_line > LINE_SECONDS
+        if due and self.outermost and not self.console.is_terminal:
+            self.console.print(f"{self.title}: {done}/{self.total} {note}", soft_wrap=True)
+            self.last_line = time.monotonic()
+
+    def over(self, items: Iterable[T]) -> Iterator[T]:
+        for done, item in enumerate(items, 1):
+            yield item
+            self.update(done)

@@ -1,0 +1,120 @@
+"""Distributions of coefficients and inputs."""
+
+from functools import lru_cache
+from typing import Annotated, Self, TypeAlias
+
+import torch
+from jaxtyping import Float
+from pydantic import Field, PositiveFloat, SerializeAsAny, model_validator
+from torch import Generator, Tensor
+
+from mechicl.errors import UserError
+from mechicl.seeding import Stream, generator
+from mechicl.values import Variant
+
+WORD_COUNT = 10_000
+Shape: TypeAlias = tuple[int, ...]
+
+
+def normal(shape: Shape, rng: Generator) -> Tensor:
+    return torch.randn(shape, generator=rng, device=rng.device, dtype=torch.float32)
+
+
+def uniform(shape: Shape, rng: Generator) -> Tensor:
+    return torch.rand(shape, generator=rng, device=rng.device, dtype=torch.float32)
+
+
+def integers(low: int, high: int, shape: Shape, rng: Generator) -> Tensor:
+    return torch.randint(low, high, shape, generator=rng, device=rng.device)
+
+
+@lru_cache(maxsize=8)
+def word_table(dim: int, device: torch.device) -> Float[Tensor, "word dim"]:
+    """The frozen N(0, 1) embedding of the retrieval tasks, the same in every run."""
+    return normal((WORD_COUNT, dim), generator(Stream.FIXED, "words")).to(device)
+
+
+class Distribution(Variant):
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        """Draw on the generator's device. The first axis of `shape` counts prompts."""
+        raise NotImplementedError
+
+
+AnyDistribution: TypeAlias = SerializeAsAny[Distribution]
+
+
+class Normal(Distribution):
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return self.mean + self.std * normal(shape, rng)
+
+
+class Uniform(Distribution):
+    low: float = -1.0
+    high: float = 1.0
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low >= self.high:
+            raise UserError(f"low ({self.low}) must be below high ({self.high}).")
+        return self
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return self.low + (self.high - self.low) * uniform(shape, rng)
+
+
+class Bimodal(Distribution):
+    """N(-centre, std) or N(centre, std), chosen anew for every number."""
+
+    centre: float = 1.0
+    std: PositiveFloat = 1.0
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return self.centre * normal(shape, rng).sign() + self.std * normal(shape, rng)
+
+
+class HalfNormal(Distribution):
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return normal(shape, rng).abs()
+
+
+class Scaled(Distribution):
+    of: AnyDistribution = Normal()
+    factor: float = 1.0
+    offset: float = 0.0
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return self.factor * self.of.sample(shape, rng) + self.offset
+
+
+def _in_random_basis(shape: Shape, variances: Float[Tensor, " dim"], rng: Generator) -> Tensor:
+    """Gaussian vectors with these eigenvalues in each prompt's own basis, and E|x|² = dim."""
+    batch, dim = shape[0], shape[-1]
+    basis = torch.linalg.qr(normal((batch, dim, dim), rng)).Q
+    coordinates = normal(shape, rng) * (variances / variances.mean()).sqrt()
+    return torch.einsum("b...i,bji->b...j", coordinates, basis)
+
+
+class HalfSubspace(Distribution):
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        kept = torch.arange(shape[-1], device=rng.device) < max(1, shape[-1] // 2)
+        return _in_random_basis(shape, kept.float(), rng)
+
+
+class Skewed(Distribution):
+    """A covariance whose i-th eigenvalue is proportional to 1/i²."""
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        ranks = torch.arange(1, shape[-1] + 1, device=rng.device).float()
+        return _in_random_basis(shape, ranks**-2, rng)
+
+
+class Words(Distribution):
+    """One of the first `count` rows of the word table."""
+
+    count: Annotated[int, Field(ge=1, le=WORD_COUNT)] = 5
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return word_table(shape[-1], rng.device)[integers(0, self.count, shape[:-1], rng)]

@@ -1,0 +1,153 @@
+import pytest
+import torch
+from conftest import random_model
+from torch.testing import assert_close
+from transformer_lens import patching
+
+from mechicl import UserError
+from mechicl.model.tokens import X_TOKENS
+from mechicl.tasks import named_task
+
+SHAPES = [
+    {},
+    {"positions": "rotary"},
+    {"positions": "none"},
+    {"blocks": "attention-only"},
+    {"layer_norm": False},
+    {"heads": 3, "head_width": 6},
+]
+OWN_SHAPES = [
+    {"blocks": "mlp-only"},
+    {"final_norm": False},
+    {"attention": "linear"},
+    {"attention": "signed-averaging"},
+    {"normalise_labels": True},
+]
+
+
+def tokens_for(model, count=3, seed=0):
+    prompts = model.task.prompts(count, seed)
+    return model.to_tokens(prompts.xs, prompts.ys)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("task", ["linear", "retrieval"])
+def test_agrees_with_transformer_lens(shape, task):
+    model = random_model(named_task(task, dim=3, points=7), **shape)
+    tokens, exported = tokens_for(model), model.to_transformer_lens()
+    output, cache = model.run_with_cache(tokens)
+    their_output, their_cache = exported.run_with_cache(tokens)
+    assert_close(output, their_output, atol=1e-5, rtol=1e-5)
+    assert_close(model(tokens), their_output, atol=1e-5, rtol=1e-5)
+    if type(exported).__name__ == "HookedTransformer":
+        names = set(their_cache) & set(cache)
+        assert set(their_cache) - names <= {"hook_pos_embed", "unembed.hook_in", "unembed.hook_out"}
+    else:
+        names = [name for name in cache if name.endswith(("resid_pre", "resid_post", "pattern"))]
+    for name in names:
+        assert_close(cache[name], their_cache[name], atol=1e-5, rtol=1e-5, msg=name)
+
+
+@pytest.mark.parametrize("shape", OWN_SHAPES, ids=str)
+def test_export_refuses_what_it_cannot_match(shape):
+    with pytest.raises(UserError, match="no counterpart"):
+        random_model(**shape).to_transformer_lens()
+
+
+@pytest.mark.parametrize("shape", SHAPES + OWN_SHAPES, ids=str)
+def test_every_hook_takes_effect_and_fused_paths_agree(shape):
+    model = random_model(**shape)
+    prompts = model.task.prompts(3)
+    hooked, _ = model.run_with_cache(model.to_tokens(prompts.xs, prompts.ys))
+    clean = model.predict(prompts.xs, prompts.ys)
+    assert_close(clean, hooked[:, X_TOKENS], atol=1e-5, rtol=1e-4)
+
+    def disturb(activation, hook):
+        activation.mul_(1 + torch.rand_like(activation))
+
+    for name in model.hook_dict:
+        with model.hooks([(name, disturb)]):
+            assert (model.predict(prompts.xs, prompts.ys) - clean).abs().max() > 1e-4, name
+    assert model.predict(prompts.xs, prompts.ys).equal(clean)
+
+
+def test_an_edit_of_resid_mid_reaches_the_residual_stream(model):
+    with model.hooks([("blocks.0.hook_resid_mid", lambda value, hook: 0 * value)]):
+        _, cache = model.run_with_cache(tokens_for(model))
+    assert_close(cache["resid_post", 0], cache["mlp_out", 0])
+
+
+def test_cache_decompositions_sum_to_the_residual_stream(model):
+    _, cache = model.run_with_cache(tokens_for(model))
+    final = cache["resid_post", -1]
+    assert_close(cache.decompose_resid().sum(0), final)
+    assert_close(cache.accumulated_resid()[-1], final)
+    assert_close(cache.get_full_resid_decomposition().sum(0), final, atol=1e-5, rtol=1e-5)
+    assert_close(
+        cache.stack_head_results(1).sum(0) + model.blocks[0].attn.b_O, cache["attn_out", 0]
+    )
+
+
+def test_factored_circuits(model):
+    attention = model.blocks[1].attn
+    assert_close(model.QK.AB[1, 0], attention.W_Q[0] @ attention.W_K[0].T)
+    assert_close(attention.OV.AB[1], attention.W_V[1] @ attention.W_O[1])
+
+
+def test_transformer_lens_head_patching(model):
+    _, clean = model.run_with_cache(tokens_for(model))
+    corrupted = tokens_for(model, seed=1)
+    with torch.no_grad():
+        grid = patching.get_act_patch_attn_head_out_all_pos(model, corrupted, clean, torch.sum)
+
+    def patch(z, hook):
+        z[:, :, 1] = clean[hook.name][:, :, 1]
+
+    by_hand = model.run_with_hooks(corrupted, fwd_hooks=[("blocks.0.attn.hook_z", patch)])
+    assert grid.shape == (2, 2)
+    assert_close(grid[0, 1], by_hand.sum())
+
+
+def test_a_misspelt_filter_is_an_error(model):
+    with pytest.raises(UserError, match=r"Did you mean 'blocks\.0\.attn\.hook_pattern'"):
+        model.run_with_cache(tokens_for(model), names_filter="blocks.0.attn.hook_patern")
+    with pytest.raises(UserError, match="matches no hook"):
+        model.run_with_cache(tokens_for(model), names_filter=lambda name: False)
+
+
+def test_an_edit_in_place_leaves_earlier_cached_values(model):
+    _, clean = model.run_with_cache(tokens_for(model))
+    with model.hooks([("blocks.1.hook_resid_pre", lambda value, hook: value.zero_())]):
+        _, cache = model.run_with_cache(tokens_for(model))
+    assert cache["resid_post", 0].equal(clean["resid_post", 0])
+
+
+def test_predict_ignores_autocast(model):
+    prompts = model.task.prompts(3)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = model.predict(prompts.xs, prompts.ys)
+    assert inside.equal(model.predict(prompts.xs, prompts.ys))
+
+
+def test_normalised_labels_scale_the_predictions():
+    model = random_model(normalise_labels=True)
+    prompts = model.task.prompts(5)
+    for factor in (0.0, 1e-4, 1e6):
+        scaled = model.predict(prompts.xs, factor * prompts.ys)
+        assert_close(
+            scaled, factor * model.predict(prompts.xs, prompts.ys), rtol=1e-4, atol=1e-5 * factor
+        )
+
+
+@pytest.mark.parametrize(
+    ("xs", "ys", "message"),
+    [
+        (torch.ones(2, 4, 3), torch.ones(2, 4), "y_dim"),
+        (torch.ones(2, 4, 2), torch.ones(2, 4, 1), "dimension 3"),
+        (torch.ones(1, 102, 3), torch.ones(1, 102, 1), "at most 101 points"),
+        (torch.ones(1, 2, 3), torch.tensor([[[0.0], [torch.nan]]]), r"ys\[0, 1, 0\] is not finite"),
+    ],
+)
+def test_bad_prompts_are_named(model, xs, ys, message):
+    with pytest.raises(UserError, match=message):
+        model.predict(xs, ys)
