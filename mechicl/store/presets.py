@@ -1,0 +1,64 @@
+"""Named starting points for a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mechicl.model import Architecture
+from mechicl.tasks import Task, named_task
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`tuning` holds, for each recipe, the keys that differ from that recipe's defaults."""
+
+    summary: str
+    task: Task
+    model: Architecture = Architecture()
+    tuning: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+PAPER_SIZE = Architecture(layers=12, heads=8, width=256)
+
+
+def _small(name: str, summary: str, dim: int, points: int, steps: int, error: float) -> Preset:
+    """`error` is the curriculum's bar, which must lie above what the task leaves unexplained."""
+    tuning = {"steps": steps, "curriculum.error": error}
+    task = named_task(name, dim=dim, points=points)
+    return Preset(
+        summary, task, Architecture(layers=4), {"fast": tuning, "adam": {"curriculum.error": error}}
+    )
+
+
+def _paper(name: str, dim: int, points: int, paper_steps: int = 500_000) -> Preset:
+    task = named_task(name, dim=dim, points=points)
+    fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3}
+    tuning: dict[str, dict[str, Any]] = {"fast": fast, "paper": {"steps": paper_steps}}
+    return Preset(f"{name} at the papers' size", task, PAPER_SIZE, tuning)
+
+
+PRESETS = {
+    "lines": Preset("f(x) = ax + b", named_task("lines"), tuning={"fast": {"steps": 1200}}),
+    "lines-equivariant": Preset(
+        "lines, with predictions that scale with the labels",
+        named_task("lines"),
+        Architecture(normalise_labels=True),
+    ),
+    "linear": _small("linear", "w·x", 5, 21, 3000, 0.1),
+    "quadratic": _small("quadratic", "w·x²", 5, 25, 4000, 0.1),
+    "relu-net": _small("relu-net", "two-layer ReLU networks", 5, 41, 3000, 0.3),
+    "mixture": _small("mixture", "linear, quadratic and ReLU networks", 5, 25, 8000, 0.15),
+    "retrieval": Preset(
+        "copy the label of a repeated word",
+        named_task("retrieval", dim=7, points=24),
+        Architecture(layers=2, heads=8),
+        {"fast": {"steps": 2000, "head_decay": 0.06}},
+    ),
+    "linear-retrieval": _small("linear-retrieval", "word labels for bins of w·x", 3, 41, 4000, 0.4),
+    "paper-lines": _paper("lines", 1, 41),
+    "paper-linear": _paper("linear", 20, 41),
+    "paper-quadratic": _paper("quadratic", 20, 101),
+    "paper-relu-net": _paper("relu-net", 20, 101),
+    "paper-mixture": _paper("mixture", 20, 101),
+    "paper-retrieval": _paper("retrieval", 7, 101, 200_000),
+    "paper-linear-retrieval": _paper("linear-retrieval", 7, 101, 200_000),
+}

@@ -1,0 +1,156 @@
+"""Reading a run folder. The format is described in docs/run-format.md."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mechicl.errors import UserError, unknown
+from mechicl.model import Origin, Transformer
+from mechicl.training import RunSpec
+
+FORMAT = 1
+MANIFEST = "run.json"
+BUNDLED = Path(__file__).parent.parent / "bundled"
+
+
+class Damaged(UserError):
+    pass
+
+
+def checksum(content: bytes | dict[str, Any]) -> str:
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+def snapshot_file(step: int) -> str:
+    return f"snapshots/step-{step:07d}.safetensors"
+
+
+def checkpoint_file(step: int) -> str:
+    return f"checkpoint-{step:07d}.safetensors"
+
+
+def metrics_file(step: int) -> str:
+    return f"metrics-{step:07d}.json"
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.parent.name for path in BUNDLED.glob(f"*/{MANIFEST}"))
+
+
+def known_runs() -> list[str]:
+    """The bundled models, and the runs in ./runs."""
+    return bundled_names() + sorted(str(p.parent) for p in Path("runs").glob(f"*/{MANIFEST}"))
+
+
+def find_run(name: str | Path) -> Path:
+    """A run folder of that name, or else a bundled model."""
+    folder = Path(name).expanduser()
+    if (folder / MANIFEST).exists():
+        return folder
+    # A run that lost its manifest must not pass for the bundled model of the same name.
+    if str(name) in bundled_names() and not (folder / "snapshots").exists():
+        return BUNDLED / str(name)
+    if folder.exists():
+        raise UserError(f"{folder} is not a run, or is damaged: it has no {MANIFEST}.")
+    raise unknown("run", str(name), known_runs())
+
+
+class Run:
+    """A run folder as it stood when opened. Each file is checked against its checksum when read."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.name = str(folder)
+        self.folder = find_run(folder).absolute()
+        self.record = self._read_manifest()
+        self.spec = RunSpec.parse(self.record["spec"], stored=True)
+        self.step: int = self.record["step"]
+        self.finished = self.step == self.spec.steps
+        self.snapshots: list[int] = self.record["snapshots"]
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r}, step {self.step} of {self.spec.steps})"
+
+    def _read_manifest(self) -> dict[str, Any]:
+        try:
+            record = json.loads((self.folder / MANIFEST).read_bytes())
+            if record["format"] > FORMAT:
+                raise UserError(
+                    f"{self.name} is in run format {record['format']}, newer than the format "
+                    f"{FORMAT} that this mechicl reads. Upgrade mechicl."
+                )
+            if record.pop("checksum") == checksum(record):
+                return record
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            pass
+        raise Damaged(f"{self.name} is damaged: {MANIFEST} does not match its checksum.")
+
+    def read(self, file: str) -> bytes:
+        path = self.folder / file
+        problem = "is missing"
+        if path.is_file():
+            content, problem = path.read_bytes(), "does not match its checksum"
+            if checksum(content) == self.record["files"][file]:
+                return content
+        raise Damaged(
+            f"{self.name} is damaged: {file} {problem}. Restore it from a copy, or load an "
+            "intact snapshot with mechicl.load(folder, step=...)."
+        )
+
+    def tensors(self, file: str) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.read(file))
+
+    def metric_rows(self) -> list[dict[str, Any]]:
+        return json.loads(self.read(metrics_file(self.step))) if self.record["files"] else []
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        columns = ["step", "loss", "late_error", "dim", "points", "promotions"]
+        return pd.DataFrame(self.metric_rows(), columns=columns)
+
+    def model(self, step: int | None = None, device: torch.device | str = "cpu") -> Transformer:
+        """The finished model, or the snapshot at `step`."""
+        if step is None and not self.finished:
+            raise UserError(
+                f"{self.name} is unfinished, at step {self.step} of {self.spec.steps}. Repeat its "
+                f"train command to resume it, or load one of its snapshots: {self.snapshots}."
+            )
+        step = self.step if step is None else step
+        if step not in self.snapshots:
+            raise UserError(f"{self.name} has no snapshot at step {step}, only {self.snapshots}.")
+        model = Transformer(self.spec.model, self.spec.task)
+        model.load_state_dict(self.tensors(snapshot_file(step)))
+        model.name = self.name if step == self.spec.steps else f"{self.name}@{step}"
+        family = checksum(self.spec.settings() | {"seed": None, "snapshots": None, "step": step})
+        model.origin = Origin(
+            self.folder, step, self.record["trained_points"][str(step)], family, self.spec.seed
+        )
+        return model.to(device)
+
+
+def open_run(folder: str | Path) -> Run:
+    """Open a run, and check that all of it is intact."""
+    while True:
+        run = Run(folder)
+        try:
+            for file in run.record["files"]:
+                run.read(file)
+        except Damaged:
+            # A run that is training may have replaced its checkpoint meanwhile.
+            if Run(folder).record == run.record:
+                raise
+        else:
+            return run
+
+
+def load(
+    folder: str | Path, step: int | None = None, device: torch.device | str = "cpu"
+) -> Transformer:
+    """A run's model, or a bundled one. With `step`, only that snapshot has to be intact."""
+    return (open_run(folder) if step is None else Run(folder)).model(step, device)

@@ -1,0 +1,119 @@
+"""Writing a run folder. Replacing the manifest is the one step that commits a save."""
+
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from mechicl.errors import UserError
+from mechicl.files import PARTIAL_SUFFIX, write_atomically
+from mechicl.store.run import (
+    FORMAT,
+    MANIFEST,
+    checkpoint_file,
+    checksum,
+    metrics_file,
+    snapshot_file,
+)
+from mechicl.training import RunSpec
+
+LOCK = ".lock"
+_DIGITS = "[0-9]" * 7 + "*"
+_SUPERSEDED = (
+    f"checkpoint-{_DIGITS}.safetensors",
+    f"metrics-{_DIGITS}.json",
+    f"**/*.json.*{PARTIAL_SUFFIX}",
+    f"**/*.safetensors.*{PARTIAL_SUFFIX}",
+)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Claim a folder that is new, empty or a run. The claim ends with the process."""
+    if folder.exists():
+        if not folder.is_dir():
+            raise UserError(f"{folder} is a file. Choose a folder with --out.")
+        names = [path.name for path in folder.iterdir()]
+        others = [name for name in names if name != LOCK and not name.endswith(PARTIAL_SUFFIX)]
+        if others and MANIFEST not in names:
+            raise UserError(
+                f"{folder} holds other files ({others[0]}) and no {MANIFEST}: it is not a run, "
+                "or is damaged. Choose a new folder with --out."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        claim = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another process is already writing to {folder}.") from None
+    with claim:
+        yield
+
+
+def new_record(spec: RunSpec, **facts: Any) -> dict[str, Any]:
+    start = {"format": FORMAT, "spec": spec.dump(), "step": 0, "first_batch": 0, "parent": None}
+    contents: dict[str, Any] = {"snapshots": [], "trained_points": {}, "files": {}}
+    return start | {"environments": []} | facts | contents
+
+
+def environment(device: torch.device, step: int, bf16: bool) -> dict[str, Any]:
+    """The set-up that trains from `step` on."""
+    cuda = device.type == "cuda"
+    return {
+        "from_step": step,
+        "device": device.type,
+        "hardware": torch.cuda.get_device_name(device) if cuda else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "precision": "bf16 blocks" if bf16 else "float32",
+        "python": platform.python_version(),
+    } | {package: version(package) for package in ("mechicl", "torch", "transformer-lens")}
+
+
+class Writer:
+    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
+        self.folder, self.record = folder, record
+        if not (folder / MANIFEST).exists():
+            self._commit(record)
+
+    def save(
+        self,
+        step: int,
+        metrics: list[dict[str, Any]],
+        *,
+        checkpoint: dict[str, Tensor] | None,
+        snapshot: dict[str, Tensor] | None,
+        trained_points: int,
+    ) -> None:
+        """New files take new names, so the last save stays whole until this one commits."""
+        record: dict[str, Any] = {**self.record, "step": step}
+        new = {metrics_file(step): json.dumps(metrics).encode()}
+        if checkpoint is not None:
+            new[checkpoint_file(step)] = _serialise(checkpoint)
+        if snapshot is not None:
+            new[snapshot_file(step)] = _serialise(snapshot)
+            record["snapshots"] = [*record["snapshots"], step]
+            record["trained_points"] = record["trained_points"] | {str(step): trained_points}
+        for file, content in new.items():
+            write_atomically(self.folder / file, content)
+        kept = {file: digest for file, digest in record["files"].items() if "/" in file}
+        self._commit(record | {"files": kept | {f: checksum(data) for f, data in new.items()}})
+
+    def _commit(self, record: dict[str, Any]) -> None:
+        signed = record | {"checksum": checksum(record)}
+        write_atomically(self.folder / MANIFEST, json.dumps(signed, indent=1) + "\n")
+        self.record = record
+        for pattern in _SUPERSEDED:
+            for path in self.folder.glob(pattern):
+                if path.name not in record["files"]:
+                    path.unlink()
+
+
+def _serialise(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})

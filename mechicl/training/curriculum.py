@@ -1,0 +1,64 @@
+"""Curricula: which dimensions are active, and how long prompts are, at each step."""
+
+from typing import NamedTuple
+
+from pydantic import PositiveFloat, PositiveInt
+
+from mechicl.tasks import ReluNet, SigmoidNet, Task, Tree, Words
+from mechicl.values import Value
+
+# Shares of the run by which a loss-driven curriculum has reached the whole task, come what may.
+DIM_DEADLINE = 0.6
+POINTS_DEADLINE = 0.8
+# Prompts lengthen by this many points at once, and by at least this many for each new dimension.
+POINTS_PER_DIM = 4
+
+
+class Stage(NamedTuple):
+    dim: int
+    points: int
+
+
+class Curriculum(Value):
+    """Starts at `dim` active dimensions and `points` points. What is left out starts in full.
+
+    With `every`, one dimension and `points_step` points are added every so many steps, as in the
+    papers. Without it, a dimension is added whenever the error on the later half of the prompt is
+    under `error` times the zero predictor's, and prompts lengthen over the run.
+    """
+
+    dim: PositiveInt | None = None
+    points: PositiveInt | None = None
+    every: PositiveInt | None = None
+    points_step: PositiveInt = 2
+    error: PositiveFloat = 0.1
+
+    def stage(self, task: Task, step: int, steps: int, promotions: int) -> Stage:
+        dim, points = self.dim or task.dim, self.points or task.points
+        if self.every:
+            dim += step // self.every
+            points += step // self.every * self.points_step
+        else:
+            overdue = int((task.dim - dim) * (step + 1) / (DIM_DEADLINE * steps))
+            added = max(promotions, overdue)
+            ramp = (task.points - points) * ((step + 1) / (POINTS_DEADLINE * steps)) ** 2
+            points += POINTS_PER_DIM * max(added, int(ramp / POINTS_PER_DIM + 0.5))
+            points = task.points if step + 1 >= POINTS_DEADLINE * steps else points
+            dim += added
+        return Stage(min(dim, task.dim), min(points, task.points))
+
+
+def paper_curriculum(task: Task) -> Curriculum:
+    """Garg et al.'s, for the tasks of more than five dimensions that the papers use it on."""
+    if task.dim <= 5 or task.has_word_labels:
+        return Curriculum()
+    if isinstance(task.function, ReluNet | SigmoidNet | Tree):
+        return Curriculum(dim=5, points=26, points_step=5, every=2000)
+    return Curriculum(dim=5, points=11, points_step=2, every=2000)
+
+
+def fast_curriculum(task: Task) -> Curriculum:
+    """One dimension first gets a model off the loss plateau, and short prompts are cheap."""
+    if isinstance(task.inputs, Words) or task.query != "next":
+        return Curriculum()
+    return Curriculum(dim=1, points=9)

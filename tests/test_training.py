@@ -1,0 +1,205 @@
+import pytest
+import torch
+from conftest import TINY, random_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import RunSpec, UserError, make_spec
+from mechicl.store import PRESETS
+from mechicl.tasks import TASKS
+from mechicl.training import RECIPES, Trainer
+from mechicl.training.muon import MOMENTUM, Muon
+from mechicl.training.step import PaddedStep, Step
+from mechicl.training.trainer import training_batch
+
+CPU = torch.device("cpu")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def test_the_fast_recipe_learns_lines(tmp_path):
+    run = mechicl.train("lines", tmp_path, {"task.points": 13}, steps=400)
+    errors = mechicl.evaluate(run, "in-distribution", prompts=256, by_length=False)
+    assert errors["error"].item() < 0.05  # predicting the mean label scores about 1.2
+
+
+def test_the_paper_recipe_is_plain_adam_on_plain_squared_error():
+    spec = make_spec("lines", TINY | {"recipe": "paper", "batch_size": 64})
+    trainer, model = Trainer(spec, CPU), Trainer(spec, CPU).model
+    adam = torch.optim.Adam(model.parameters(), lr=1e-4)
+    for step in range(4):
+        prompts = training_batch(spec, step, trainer.stage, CPU)
+        adam.zero_grad()
+        outputs = model(model.to_tokens(prompts.xs, prompts.ys))[:, ::2]
+        torch.nn.functional.mse_loss(outputs, prompts.ys).backward()
+        adam.step()
+        trainer.advance()
+    assert_close(trainer.model.state_dict(), model.state_dict(), atol=2e-6, rtol=1e-5)
+
+
+def test_the_papers_settings():
+    spec = make_spec("paper-linear", {"recipe": "paper"})
+    assert (spec.steps, spec.batch_size, spec.learning_rate) == (500_000, 64, 1e-4)
+    stages = [
+        spec.curriculum.stage(spec.task, s, spec.steps, 0) for s in (1999, 2000, 30_000, 10**5)
+    ]
+    assert stages == [(5, 11), (6, 13), (20, 41), (20, 41)]
+    spec = make_spec("paper-relu-net", {"recipe": "paper"})
+    assert spec.curriculum.stage(spec.task, 2000, spec.steps, 0) == (6, 31)
+    spec = make_spec("lines").replace(recipe="paper")
+    assert (spec.learning_rate, spec.curriculum.stage(spec.task, 0, spec.steps, 0)) == (
+        1e-4,
+        (1, 41),
+    )
+
+
+@pytest.mark.parametrize("steps", [1, 2, 50, 1000])
+def test_a_loss_driven_curriculum_always_ends_on_the_whole_task(steps):
+    spec = make_spec("paper-linear", {"steps": steps})
+    assert spec.curriculum.stage(spec.task, steps - 1, steps, promotions=0) == (20, 41)
+
+
+def test_the_curriculum_waits_for_the_loss():
+    def dim_after_two_logs(error):
+        trainer = Trainer(
+            make_spec("linear", TINY | {"steps": 10**4, "curriculum.error": error}), CPU
+        )
+        for _ in range(25):
+            trainer.advance()
+        return trainer.stage.dim
+
+    assert (dim_after_two_logs(1e-6), dim_after_two_logs(1e3)) == (1, 3)
+
+
+def test_muon_matches_pytorch():
+    rng = torch.Generator().manual_seed(0)
+    heads = torch.zeros(4, 16, 6, requires_grad=True)
+    flat = torch.zeros(16, 24, requires_grad=True)
+    ours = Muon({"blocks.0.attn.W_Q": heads}, torch.bfloat16)
+    theirs = torch.optim.Muon([flat], 0.1, 0, MOMENTUM, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        heads.grad = torch.randn(heads.shape, generator=rng)
+        flat.grad = heads.grad.transpose(0, 1).flatten(1)
+        ours.step(torch.tensor(0.1))
+        theirs.step()
+    assert_close(heads.transpose(0, 1).flatten(1), flat, atol=3e-3, rtol=0)
+
+
+def test_padding_to_one_shape_changes_nothing():
+    spec = make_spec("linear", TINY | {"recipe": "paper", "task.dim": 3})
+    steps = [kind(random_model(spec.task), spec) for kind in (Step, PaddedStep)]
+    for index, points in enumerate([9, 4, 6]):
+        prompts = spec.task.prompts(8, index)
+        for step in steps:
+            step.rate.fill_(1e-3)
+            step(prompts.xs[:, :points], prompts.ys[:, :points])
+    assert_close(steps[0].totals, steps[1].totals)
+    assert_close(steps[0].model.W_in, steps[1].model.W_in)
+
+
+def test_the_loss_compiles_to_one_graph_for_all_stages():
+    spec = make_spec("linear", TINY)
+    step, graphs = PaddedStep(random_model(spec.task), spec), []
+    step.loss = torch.compile(step.loss, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    prompts = spec.task.prompts(8)
+    for points in (3, 5, 9):
+        step(prompts.xs[:, :points], prompts.ys[:, :points])
+    assert len(graphs) == 1
+
+
+@needs_cuda
+@pytest.mark.parametrize("recipe", ["paper", "fast"])
+def test_a_captured_step_follows_the_rate_and_matches_the_cpu(recipe):
+    from mechicl.training.step import CapturedStep
+
+    spec = make_spec("linear", TINY | {"recipe": recipe})
+    plain, captured = (
+        Step(random_model(spec.task), spec),
+        CapturedStep(random_model(spec.task).cuda(), spec),
+    )
+    for index, rate in enumerate([1e-3] * 5 + [3e-3, 0.0]):
+        prompts, before = spec.task.prompts(8, index), captured.model.W_in
+        for step in (plain, captured):
+            step.rate.fill_(rate)
+            step(prompts.xs.to(step.model.device), prompts.ys.to(step.model.device))
+        assert captured.model.W_in.equal(before) == (rate == 0)
+    assert_close(
+        captured.totals.cpu(), plain.totals, rtol=1e-3 if recipe == "paper" else 0.05, atol=0
+    )
+    _, cache = captured.model.run_with_cache(captured.model.to_tokens(prompts.xs, prompts.ys))
+    assert_close(cache["pattern", 0].sum(-1), torch.ones(8, 2, 18).cuda())
+
+
+@needs_cuda
+def test_a_cuda_step_never_waits_for_the_device():
+    trainer = Trainer(make_spec("mixture", TINY), torch.device("cuda"))
+    for _ in range(5):
+        trainer.advance()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(15):
+            trainer.advance()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.optimise.totals[2, 0] == 19
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_trains(task):
+    trainer = Trainer(make_spec("linear", TINY | {"task": task}), CPU)
+    before = trainer.model.W_in
+    for _ in range(3):
+        trainer.advance()
+    assert trainer.model.W_in.isfinite().all()
+    assert not trainer.model.W_in.equal(before)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    preset=st.sampled_from(list(PRESETS)),
+    changes=st.fixed_dictionaries(
+        {},
+        optional={
+            "task": st.sampled_from(list(TASKS)),
+            "recipe": st.sampled_from(list(RECIPES)),
+            "seed": st.integers(0, 2**70),
+            "learning_rate": st.floats(1e-9, 1),
+            "task.coefficients": st.sampled_from(["bimodal", {"kind": "uniform", "low": -5}]),
+            "model.positions": st.sampled_from(["rotary", "none"]),
+            "curriculum": st.sampled_from(["none", {"points": 5}]),
+        },
+    ),
+)
+def test_specs_round_trip(preset, changes):
+    spec = make_spec(preset, changes)
+    assert RunSpec.model_validate_json(spec.model_dump_json()) == spec
+
+
+def test_a_spec_file_as_an_editor_saves_it(tmp_path):
+    path = tmp_path / "spec.toml"
+    text = (
+        'preset = "linear"\nseed = 3\n[task]\ndim = 4\n[task.inputs]\nkind = "uniform"\nhigh = 2\n'
+    )
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    same = {"seed": 3, "task.dim": 4, "task.inputs": "uniform", "task.inputs.high": 2}
+    assert make_spec(path) == make_spec("linear", same)
+    assert make_spec(path, {"task.dim": 9}).task.inputs.high == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.layer": 2}, "Did you mean 'layers'"),
+        ({"stepz": 2}, "Did you mean 'steps'"),
+        ({"steps": True}, "true or false"),
+        ({"steps": "many"}, "steps: .*integer.*'many'"),
+        ({"recipe": "papr"}, "Did you mean 'paper'"),
+        ({"model.heads": 6}, "head_width"),
+        ({"learning_rate": float("nan")}, "learning_rate"),
+        ({"model.max_points": 10}, "max_points"),
+    ],
+)
+def test_bad_specs_are_explained(changes, message):
+    with pytest.raises(UserError, match=message):
+        make_spec("lines", changes)
