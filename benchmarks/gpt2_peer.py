@@ -1,0 +1,49 @@
+"""What researchers use today: Hugging Face's GPT-2 between two linear maps."""
+
+import torch
+from torch import Tensor, nn
+from transformers import GPT2Config, GPT2Model
+
+from mechicl import RunSpec
+from mechicl.seeding import Stream, generator
+
+
+class Peer(nn.Module):
+    def __init__(self, spec: RunSpec, device: str = "cpu") -> None:
+        super().__init__()
+        self.task, shape = spec.task, spec.model
+        config = GPT2Config(
+            n_positions=202,
+            n_embd=shape.width,
+            n_layer=shape.layers,
+            n_head=shape.heads,
+            resid_pdrop=0,
+            embd_pdrop=0,
+            attn_pdrop=0,
+            use_cache=False,
+        )
+        self.read_in, self.read_out = (
+            nn.Linear(self.task.dim, shape.width),
+            nn.Linear(shape.width, 1),
+        )
+        self.backbone = GPT2Model(config)
+        self.to(device)
+        self.adam = torch.optim.Adam(self.parameters(), lr=1e-4)
+        self.rng = generator(Stream.TRAIN, device=device)
+
+    def forward(self, xs: Tensor, ys: Tensor) -> Tensor:
+        padded = nn.functional.pad(ys, (0, xs.shape[-1] - 1))
+        embedded = self.read_in(torch.stack([xs, padded], 2).flatten(1, 2))
+        return self.read_out(self.backbone(inputs_embeds=embedded).last_hidden_state)[:, ::2]
+
+    @torch.no_grad()
+    def predict(self, xs: Tensor, ys: Tensor) -> Tensor:
+        return self(xs, ys)
+
+    def step(self, batch_size: int = 64, clip: bool = False) -> None:
+        prompts = self.task.sample(batch_size, self.rng)
+        self.adam.zero_grad()
+        nn.functional.mse_loss(self(prompts.xs, prompts.ys), prompts.ys).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        self.adam.step()

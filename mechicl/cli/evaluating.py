@@ -1,0 +1,92 @@
+"""`mechicl eval` and `mechicl predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mechicl.cli.options import Csv, Device, Json, PageOut, Plugins, PromptCount, Seed, Settings
+from mechicl.errors import UserError
+
+_PREDICTOR = "A run folder, a bundled model, or an estimator such as ridge:penalty=0.1."
+
+
+def evaluate(
+    predictors: Annotated[list[str], typer.Argument(metavar="PREDICTOR...", help=_PREDICTOR)],
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="May be repeated. By default, all that fit."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The task to shift. By default, the first run's."),
+    ] = None,
+    settings: Settings = None,
+    baselines: Annotated[
+        bool | None,
+        typer.Option(
+            help="Add estimators that suit the task. On if no suite or estimator is named."
+        ),
+    ] = None,
+    summary: Annotated[
+        bool | None,
+        typer.Option(
+            "--summary/--by-length",
+            help="A row for each test, or for each context length. JSON and CSV are by length, "
+            "except in Naim et al.'s suites.",
+        ),
+    ] = None,
+    prompts: PromptCount = 1280,
+    seed: Seed = 0,
+    out: PageOut = None,
+    device: Device = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Score runs and estimators on identical prompts, in and out of distribution."""
+    from mechicl.cli.output import note, show
+    from mechicl.evaluation import measure
+    from mechicl.evaluation.predictors import is_estimator_name, open_all, reference_task
+    from mechicl.evaluation.suites import PROFILE
+    from mechicl.hardware import pick_device
+    from mechicl.report.results import results_page, side_by_side
+    from mechicl.store.specs import make_task
+    from mechicl.values import parse_settings
+
+    opened = open_all(predictors, pick_device(device))
+    tested = make_task(reference_task(opened), task, parse_settings(settings or []))
+    if baselines is None:
+        baselines = not suite and not any(map(is_estimator_name, predictors))
+    results = measure(
+        opened, suite or PROFILE, task=tested, prompts=prompts, seed=seed, with_baselines=baselines
+    )
+    if summary is None:
+        summary = not (as_json or as_csv) or "sigma" in results.summary
+    if summary:
+        show(results.summary, as_json, as_csv, side_by_side(results.summary))
+    else:
+        show(results.by_length, as_json, as_csv)
+    if out:
+        note(f"Report: {results_page(results).save(out)}")
+
+
+def predict(
+    predictor: Annotated[str, typer.Argument(metavar="PREDICTOR", help=_PREDICTOR)],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE.csv", help="Columns x (or x1, x2, ...), y, and maybe prompt."),
+    ],
+    decimal: Annotated[
+        str | None, typer.Option(help="The file's decimal mark, if in doubt.")
+    ] = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Predict each row of a file from the rows above it. An empty y is a query."""
+    from mechicl.cli.output import show
+    from mechicl.evaluation.prompt_file import predict_file
+
+    if decimal not in (None, ".", ","):
+        raise UserError(f"--decimal is . or , and not {decimal!r}.")
+    show(predict_file(predictor, file, decimal), as_json, as_csv=True)  # type: ignore[arg-type]

@@ -1,0 +1,54 @@
+"""`mechicl list`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from mechicl.cli.options import Csv, Json, Plugins
+from mechicl.errors import UserError, look_up
+
+
+def list_names(
+    kind: Annotated[str | None, typer.Argument(help="One kind alone, such as presets.")] = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List presets, tasks, estimators, suites, probes and runs."""
+    import pandas as pd
+
+    from mechicl.cli.output import show
+    from mechicl.estimators import Estimator
+    from mechicl.evaluation.suites import PROFILE, SUITES
+    from mechicl.store import PRESETS
+    from mechicl.tasks import TASKS, FunctionClass, named_task
+    from mechicl.training import RECIPES
+
+    tables = {
+        "presets": {name: preset.summary for name, preset in PRESETS.items()},
+        "recipes": {name: recipe.summary for name, recipe in RECIPES.items()},
+        "tasks": {name: named_task(name).describe() for name in TASKS},
+        "functions": {name: _first_line(member) for name, member in FunctionClass.kinds.items()},
+        "estimators": {name: _first_line(member) for name, member in Estimator.kinds.items()},
+        "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in SUITES.items()},
+        "runs": dict(_runs()),
+    }
+    chosen = {kind: look_up("kind", kind, tables)} if kind else tables
+    rows = [(of[:-1], *entry) for of, table in chosen.items() for entry in table.items()]
+    show(pd.DataFrame(rows, columns=["kind", "name", "description"]), as_json, as_csv)
+
+
+def _first_line(documented: object) -> str:
+    return (documented.__doc__ or "").strip().partition("\n")[0]
+
+
+def _runs() -> Iterator[tuple[str, str]]:
+    from mechicl.store.run import Run, known_runs
+
+    for name in known_runs():
+        try:
+            run = Run(name)
+            yield name, f"{run.spec.task.describe()}; step {run.step:,} of {run.spec.steps:,}"
+        except UserError as error:
+            yield name, str(error)

@@ -1,0 +1,57 @@
+"""Options that mean the same in every command."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mechicl.errors import UserError
+
+
+def _load_plugins(paths: list[Path] | None) -> None:
+    for path in paths or []:
+        if not path.is_file():
+            raise UserError(f"There is no plugin file {path}.")
+        sys.path.append(str(path.parent))
+        try:
+            runpy.run_path(str(path), run_name=path.stem)
+        except Exception as error:
+            raise UserError(f"The plugin {path} failed: {type(error).__name__}: {error}") from error
+
+
+def _check_page(path: Path | None) -> Path | None:
+    """Refuse a page's path before the work that fills it."""
+    if path and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"--out must name an .html file, got {path}.")
+    if path and not next(folder for folder in path.absolute().parents if folder.exists()).is_dir():
+        raise UserError(f"{path} cannot be written, because a file stands in place of its folder.")
+    return path
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the table as one JSON array.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default CUDA if there is one.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated."),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin",
+        metavar="FILE.py",
+        envvar="MECHICL_PLUGIN",
+        callback=_load_plugins,
+        help="Run a file that defines your own function classes or estimators.",
+    ),
+]
+PageOut = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="FILE.html", callback=_check_page, help="Write a page."),
+]
+PromptCount = Annotated[int, typer.Option("--prompts", min=1, help="Prompts for each test.")]
+Seed = Annotated[int, typer.Option(min=0, help="Which test prompts to draw.")]

@@ -1,0 +1,56 @@
+"""`mechicl train` and `mechicl import`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mechicl.cli.options import Csv, Device, Json, Plugins, Settings
+
+
+def train(
+    source: Annotated[str, typer.Argument(metavar="[PRESET|SPEC.toml]")] = "lines",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/NAME.")] = None,
+    settings: Settings = None,
+    report: Annotated[bool, typer.Option(help="Evaluate, and write report.html.")] = True,
+    device: Device = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Train or resume a model, then evaluate it and write a report."""
+    from mechicl import api
+    from mechicl.hardware import pick_device
+    from mechicl.values import parse_settings
+
+    try:
+        run = api.train(source, out, parse_settings(settings or []), device=device)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the run.", file=sys.stderr)
+        raise
+    print(f"{run.name} is trained: {run.step:,} steps.", file=sys.stderr)
+    if report:
+        from mechicl.cli.output import note, show
+        from mechicl.report.results import side_by_side
+
+        summary = api.write_report(run, pick_device(device)).summary
+        show(summary, as_json, as_csv, side_by_side(summary))
+        note(f"Report: {Path(run.name, api.REPORT)}")
+    elif as_json:
+        print("[]")
+
+
+def import_run(
+    source: Annotated[Path, typer.Argument(metavar="DIR", help="Holds config.yaml and state.pt.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The new run folder.")],
+    step: Annotated[int | None, typer.Option(help="Take model_STEP.pt, not state.pt.")] = None,
+    settings: Settings = None,
+    plugins: Plugins = None,
+) -> None:
+    """Turn a checkpoint of Garg et al.'s or Wang et al.'s code into a run."""
+    from mechicl.store import import_checkpoint
+    from mechicl.values import parse_settings
+
+    run = import_checkpoint(source, out, step, parse_settings(settings or []))
+    print(f"Imported step {run.step:,} into {run.name}.", file=sys.stderr)

@@ -1,0 +1,8 @@
+"""Classical estimators. Each is a Predictor, and predicts at every context length at once."""
+
+from mechicl.estimators.base import Estimator, Zero
+from mechicl.estimators.bayes import MixturePosterior, PoolPosterior, Posterior
+from mechicl.estimators.descent import GradientDescent
+from mechicl.estimators.linear import Averaging, LeastSquares, Newton, Ridge, SteepestDescent
+from mechicl.estimators.neighbours import KernelSmoothing, NearestNeighbours
+from mechicl.estimators.scikit import Boosting, DecisionTree, Lasso

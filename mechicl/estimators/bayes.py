@@ -1,0 +1,129 @@
+"""Posterior means under the priors that a task can have."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from mechicl.errors import UserError
+from mechicl.estimators.base import Estimator, Queries, moments, sum_before
+from mechicl.predictor import Inputs, Labels
+from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Task
+
+_MEMBERS_AT_ONCE = 1024
+
+
+class PoolPosterior(Estimator):
+    """The posterior mean over a task's finite pool, under Gaussian label noise.
+
+    Where the task has no noise, a small `tolerance` stands in, so that a function from outside
+    the pool is given the members that fit it best.
+    """
+
+    task: Task
+    tolerance: PositiveFloat = 1e-3
+
+    @classmethod
+    def defaults_for(cls, task: Task) -> dict[str, Any]:
+        return {"task": task}
+
+    def model_post_init(self, _: Any) -> None:
+        if not isinstance(self.task.function, Pool) or self.task.has_word_labels:
+            raise UserError("pool-posterior needs a task with a finite pool and scalar labels.")
+
+    def footprint(self, points: int, dim: int) -> int:
+        return points * _MEMBERS_AT_ONCE
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        pool, labels = self.task.function, self.task.labels
+        assert isinstance(pool, Pool)
+        factor, noise = 1.0, self.tolerance
+        if isinstance(labels, Noisy):
+            factor = labels.factor(self.task.dim)
+            noise = factor * labels.std
+        members = pool.members(self.task.dim, self.task.coefficients, xs.device)
+        inputs = torch.stack([xs, queries]).to(torch.float32)
+        # A running softmax over the pool, so that memory does not grow with its size.
+        evidence = torch.full_like(ys, -torch.inf, dtype=torch.float64)
+        mean = torch.zeros_like(evidence)
+        for start in range(0, pool.size, _MEMBERS_AT_ONCE):
+            some = {
+                key: values[start : start + _MEMBERS_AT_ONCE] for key, values in members.items()
+            }
+            at_context, at_query = factor * pool.of.tabulate(inputs, some).double()
+            fit = sum_before((at_context - ys).square()) / (-2 * noise**2)
+            total = torch.logaddexp(evidence, fit.logsumexp(-1, keepdim=True))
+            mean *= (evidence - total).exp()
+            mean += ((fit - total).exp() * at_query).sum(-1, keepdim=True)
+            evidence = total
+        return mean
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The Gaussian-mixture posterior at each context length."""
+
+    component_weights: Float[Tensor, "batch point component"]
+    weight_means: Float[Tensor, "batch point component x_dim"]
+    input_evidence: Float[Tensor, "batch point component"]
+    label_evidence: Float[Tensor, "batch point component"]
+
+    def psi_mu(self, alpha: int, beta: int) -> Float[Tensor, "batch point"]:
+        """Ψμ: how far the inputs raise the log odds of component alpha against beta."""
+        return self.input_evidence[..., alpha] - self.input_evidence[..., beta]
+
+    def psi_w(self, alpha: int, beta: int) -> Float[Tensor, "batch point"]:
+        """Ψw: how far the labels do."""
+        return self.label_evidence[..., alpha] - self.label_evidence[..., beta]
+
+
+class MixturePosterior(Estimator):
+    """Lin and Lee's closed form for the best predictor under a Gaussian-mixture task."""
+
+    task: Task
+
+    @classmethod
+    def defaults_for(cls, task: Task) -> dict[str, Any]:
+        return {"task": task}
+
+    def model_post_init(self, _: Any) -> None:
+        task = self.task
+        centred = isinstance(task.inputs, Normal) and task.inputs.mean == 0
+        noisy = isinstance(task.labels, Noisy) and not task.labels.rescale
+        if not (isinstance(task.function, GaussianMixture) and centred and noisy):
+            raise UserError(
+                "mixture-posterior needs a gaussian-mixture task, with zero-mean normal inputs "
+                "and label noise that is not rescaled."
+            )
+
+    def posterior(self, xs: Inputs, ys: Labels, queries: Queries | None = None) -> Posterior:
+        prior, inputs, labels = self.task.function, self.task.inputs, self.task.labels
+        assert isinstance(prior, GaussianMixture)
+        assert isinstance(inputs, Normal) and isinstance(labels, Noisy)
+        xs = xs.double()
+        mu, w = xs.new_tensor(prior.input_means), xs.new_tensor(prior.weight_means)
+
+        # The query is an input too, so it counts towards the input mean. This arrangement of
+        # the formula stays finite when the input mean has no spread.
+        seen = torch.arange(1, xs.shape[1] + 1, device=xs.device)[:, None]
+        total = sum_before(xs) + (xs if queries is None else queries)
+        spread = inputs.std**2 + seen * prior.mean_std**2
+        input_evidence = (total @ mu.T - seen * mu.square().sum(-1) / 2) / spread
+
+        delta = prior.weight_std**2 / labels.std**2
+        gram, correlation = moments(xs, ys)
+        pulled = w.T + delta * correlation
+        means = torch.linalg.solve(torch.eye(xs.shape[-1]).to(xs) + delta * gram, pulled)
+        label_evidence = ((pulled * means).sum(2) - w.square().sum(-1)) / (2 * prior.weight_std**2)
+
+        log_prior = xs.new_tensor(prior.shares or (1.0,) * len(mu)).log()
+        weights = (log_prior + input_evidence + label_evidence).softmax(-1)
+        return Posterior(weights, means.mT, input_evidence, label_evidence)
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        posterior = self.posterior(xs, ys, queries)
+        mean = (posterior.component_weights[..., None] * posterior.weight_means).sum(2)
+        return (mean * queries).sum(-1, keepdim=True)

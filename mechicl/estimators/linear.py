@@ -1,0 +1,98 @@
+"""Estimators that are linear in a feature map."""
+
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat, field_validator
+from torch import Tensor
+
+from mechicl.errors import UserError
+from mechicl.estimators.base import Estimator, Queries, moments, sum_before
+from mechicl.estimators.recursive import prefix_predictions
+from mechicl.predictor import Inputs, Labels
+from mechicl.tasks import Affine, FeatureLinear, Linear, Polynomial, Task
+from mechicl.tasks.functions import AnyFunction
+
+
+class OnFeatures(Estimator):
+    """`features` is a class such as `Quadratic()`. An intercept is one more feature, equal to 1."""
+
+    abstract: ClassVar[bool] = True
+    intercept: bool = False
+    features: AnyFunction = Linear()
+
+    @field_validator("features")
+    @classmethod
+    def _has_features(cls, function: Any) -> Any:
+        if not isinstance(function, FeatureLinear):
+            raise UserError(f"{function.kind} is not linear in a feature map.")
+        return function
+
+    @classmethod
+    def defaults_for(cls, task: Task) -> dict[str, Any]:
+        return {"intercept": isinstance(task.base_function, Affine | Polynomial)}
+
+    def design(self, xs: Inputs) -> Tensor:
+        assert isinstance(self.features, FeatureLinear)
+        rows = self.features.features(xs.double())
+        return Affine().features(rows) if self.intercept else rows
+
+
+class Ridge(OnFeatures):
+    """Minimises |Xw - y|² + penalty |w|². The intercept is penalised like any weight."""
+
+    penalty: NonNegativeFloat = 1.0
+
+    def footprint(self, points: int, dim: int) -> int:
+        return 8 * dim * (dim + points // 4)
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        rounding = max(4 * torch.finfo(xs.dtype).eps, 1e-14)
+        return prefix_predictions(self.design(xs), ys, self.design(queries), rounding, self.penalty)
+
+
+class LeastSquares(Ridge):
+    """The least-squares fit of minimum norm."""
+
+    penalty: Annotated[float, Field(ge=0, le=0)] = 0.0
+
+
+class Averaging(OnFeatures):
+    """w is the mean of yᵢxᵢ: one gradient step from zero."""
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        totals = sum_before(self.design(xs)[..., None] * ys[:, :, None])
+        counts = torch.arange(xs.shape[1], device=xs.device).clamp(min=1)
+        return (self.design(queries)[..., None] * totals).sum(2) / counts[:, None]
+
+
+class Newton(OnFeatures):
+    """Newton's iteration M ← 2M - MSM for the inverse of S = XᵀX, from S / |S²| (Fu et al.)."""
+
+    # Rounding in the null space doubles at each step, and shows after about 50.
+    steps: Annotated[int, Field(ge=0, le=40)] = 10
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        gram, correlation = moments(self.design(xs), ys)
+        inverse = gram / torch.linalg.matrix_norm(gram @ gram, keepdim=True).clamp(min=1e-300)
+        for _ in range(self.steps):
+            inverse = 2 * inverse - inverse @ gram @ inverse
+        return (self.design(queries)[:, :, None] @ inverse @ correlation)[:, :, 0]
+
+
+class SteepestDescent(OnFeatures):
+    """Gradient steps on squared error from w = 0, each with the best step size along its line."""
+
+    steps: Annotated[int, Field(ge=0, le=10_000)] = 10
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        gram, correlation = moments(self.design(xs), ys)
+        weights = torch.zeros_like(correlation)
+        # Once converged, what is left of the gradient is rounding, and must not be followed.
+        floor = 1e-24 * correlation.square().sum(2, keepdim=True)
+        for _ in range(self.steps):
+            descent = correlation - gram @ weights
+            slope = descent.square().sum(2, keepdim=True)
+            curvature = (descent * (gram @ descent)).sum(2, keepdim=True)
+            weights += torch.where(slope > floor, slope / curvature, 0) * descent
+        return (self.design(queries)[..., None] * weights).sum(2)

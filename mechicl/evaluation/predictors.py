@@ -1,0 +1,90 @@
+"""From the names and objects that users give, to predictors and the task to test them on."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from mechicl.errors import UserError, unknown
+from mechicl.estimators import Estimator
+from mechicl.predictor import Predictor
+from mechicl.store.run import Run, bundled_names, known_runs, load
+from mechicl.tasks import FeatureLinear, GaussianMixture, Linear, Pool, Task
+from mechicl.values import assign, parse_settings
+
+PredictorLike: TypeAlias = Predictor | Run | str | Path
+Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, PredictorLike]
+
+
+def is_estimator_name(name: object) -> bool:
+    return isinstance(name, str) and name.partition(":")[0] in Estimator.kinds
+
+
+def estimator(name: str, task: Task) -> Estimator:
+    """An estimator such as `ridge:penalty=0.1`, with its other settings suited to the task."""
+    kind, _, options = name.partition(":")
+    member = Estimator.kinds[kind]
+    assert issubclass(member, Estimator)
+    data = member.defaults_for(task)
+    for key, value in parse_settings(filter(None, options.split(","))).items():
+        assign(data, key, value)
+    return member.parse(data)
+
+
+def baselines(task: Task) -> list[str]:
+    """The quick classical estimators that suit a task."""
+    if task.has_word_labels:
+        return ["zero", "nearest-neighbours:k=1"]
+    names = ["zero", "least-squares", "nearest-neighbours"]
+    function = task.base_function
+    if isinstance(function, Linear):
+        names.append("averaging")
+    elif isinstance(function, FeatureLinear) and function.kind != "affine":
+        fields = "".join(f",features.{key}={value}" for key, value in function)
+        names.append(f"least-squares:features={function.kind}{fields}")
+    if isinstance(task.function, Pool) and task.function.size <= 1000:
+        names.append("pool-posterior")
+    return names + ["mixture-posterior"] * isinstance(task.function, GaussianMixture)
+
+
+def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> Any:
+    """Load what names a run. An estimator's name stays a name until the task is known."""
+    if isinstance(item, Run):
+        return item.model(device=device)
+    if isinstance(item, str | Path) and not is_estimator_name(item):
+        if not Path(item).expanduser().exists() and str(item) not in bundled_names():
+            raise unknown("run or estimator", str(item), [*known_runs(), *Estimator.kinds])
+        return load(item, device=device)
+    if not isinstance(item, str | Predictor):
+        raise UserError(f"{type(item).__name__} is no predictor: it has no predict(xs, ys).")
+    return item
+
+
+def open_all(predictors: Predictors, device: torch.device | str = "cpu") -> dict[str, Any]:
+    if isinstance(predictors, Mapping):
+        return {name: open_predictor(item, device) for name, item in predictors.items()}
+    several = isinstance(predictors, Iterable) and not isinstance(predictors, str | Predictor)
+    opened: dict[str, Any] = {}
+    for item in predictors if several else [predictors]:  # type: ignore[union-attr]
+        predictor = open_predictor(item, device)  # type: ignore[arg-type]
+        name = _name(predictor)
+        copies = sum(other == name or other.startswith(f"{name} #") for other in opened)
+        opened[f"{name} #{copies + 1}" if copies else name] = predictor
+    return opened
+
+
+def _name(predictor: Any) -> str:
+    if isinstance(predictor, Estimator):
+        changed = predictor.model_dump(exclude_defaults=True, exclude={"task", "kind"})
+        options = ",".join(f"{k}={v['kind'] if type(v) is dict else v}" for k, v in changed.items())
+        return f"{predictor.kind}:{options}" if options else predictor.kind
+    if isinstance(predictor, str):
+        return predictor
+    return str(getattr(predictor, "name", type(predictor).__name__))
+
+
+def reference_task(opened: Mapping[str, Any]) -> Task | None:
+    """The training task of the first predictor that has one."""
+    tasks = (getattr(predictor, "task", None) for predictor in opened.values())
+    return next((task for task in tasks if isinstance(task, Task)), None)

@@ -1,0 +1,183 @@
+"""Families of distribution shifts, each built around the task that a model was trained on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from mechicl.errors import UserError, look_up
+from mechicl.evaluation.condition import Test
+from mechicl.evaluation.naim import coefficient_shift
+from mechicl.tasks import (
+    TASKS,
+    GaussianMixture,
+    HalfSubspace,
+    Noisy,
+    Pool,
+    Scaled,
+    Skewed,
+    Task,
+    WordIndex,
+    WordLabels,
+    Words,
+)
+from mechicl.tasks.distributions import WORD_COUNT
+from mechicl.tasks.task import MAX_POINTS
+
+_SCALAR_CLASSES = (
+    *("linear", "sparse", "quadratic", "cubic", "square-root", "linear-quadratic"),
+    *("relu-net", "sigmoid-net", "tree"),
+)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`build` takes the task and the longest prompt allowed. It gives no tests where unfit."""
+
+    summary: str
+    build: Callable[[Task, int], list[Test]]
+    needs: str = ""
+    in_profile: bool = True
+
+
+def _has_real_inputs(task: Task) -> bool:
+    return not isinstance(task.inputs, Words)
+
+
+def _scaled(task: Task, part: str, factor: float) -> Test:
+    shifted = task.replace(**{part: Scaled(of=getattr(task, part), factor=factor)})
+    return Test(f"{part} × {Fraction(factor).limit_denominator(10)}", shifted, {"level": factor})
+
+
+def _coefficient_scale(task: Task, _: int) -> list[Test]:
+    if not _has_real_inputs(task) or isinstance(task.base_function, GaussianMixture):
+        return []
+    return [_scaled(task, "coefficients", factor) for factor in (0.5, 2, 3, 5, 10)]
+
+
+def _input_scale(task: Task, _: int) -> list[Test]:
+    return [_scaled(task, "inputs", factor) for factor in (0.5, 2, 3, 5) if _has_real_inputs(task)]
+
+
+def _input_offset(task: Task, _: int) -> list[Test]:
+    return [
+        Test(
+            f"inputs + {by}", task.replace(inputs=Scaled(of=task.inputs, offset=by)), {"level": by}
+        )
+        for by in (1, 2, 4)
+        if _has_real_inputs(task)
+    ]
+
+
+def _function_class(task: Task, _: int) -> list[Test]:
+    if not _has_real_inputs(task):
+        return []
+    names: Sequence[str] = ("linear", "quadratic") if task.has_word_labels else _SCALAR_CLASSES
+    if task.dim == 1 and not task.has_word_labels:
+        names = ["polynomial", *(name for name in names if name != "sparse")]
+    return [Test(name, task.replace(**TASKS[name])) for name in names]
+
+
+def _garg(task: Task, _: int) -> list[Test]:
+    if not _has_real_inputs(task) or task.has_word_labels:
+        return []
+    shifts: dict[str, dict[str, Any]] = {
+        "random quadrants": {"query": "quadrant"},
+        "overlapping query": {"query": "overlapping"},
+        "label noise": {"labels": Noisy(rescale=True)},
+    }
+    if task.dim > 1:
+        shifts |= {
+            "orthogonal query": {"query": "orthogonal", "points": min(task.dim, task.points)},
+            "half subspace": {"inputs": HalfSubspace()},
+            "skewed covariance": {"inputs": Skewed()},
+        }
+    # Garg et al. divide a scaled test's error by the factor squared.
+    return [Test(name, task.replace(**changes)) for name, changes in shifts.items()] + [
+        replace(_scaled(task, part, factor), label_scale=factor)
+        for part in ("inputs", "coefficients")
+        for factor in (1 / 3, 1 / 2, 2, 3)
+    ]
+
+
+def _sorted(task: Task, _: int) -> list[Test]:
+    return [Test("sorted", task.replace(order="ascending"))]
+
+
+def _long_prompts(task: Task, longest: int) -> list[Test]:
+    points = min(longest, int(2.5 * task.points))
+    return [Test(f"{points} points", task.replace(points=points))] if points > task.points else []
+
+
+def _unseen_labels(task: Task, _: int) -> list[Test]:
+    if not isinstance(task.labels, WordLabels):
+        return []
+    low, high = task.labels.shift
+    # Wang et al.'s ranges, and one opposite the training range in the table. A range is kept if
+    # its labels, which spread around the shift, cannot be those of training.
+    spread = task.function.count if isinstance(task.function, WordIndex) else 40
+    opposite = ((low + high + WORD_COUNT) // 2) % WORD_COUNT
+    ranges = [(10, 20), (500, 600), (3000, 3100), (opposite, opposite + 100)]
+    return [
+        Test(f"shift {start}..{end}", task.replace(labels=task.labels.replace(shift=(start, end))))
+        for start, end in ranges
+        if high - low + spread <= (start - low) % WORD_COUNT <= WORD_COUNT - spread - (end - start)
+    ]
+
+
+def _unseen_functions(task: Task, _: int) -> list[Test]:
+    if not isinstance(task.function, Pool):
+        return []
+    return [Test("outside the pool", task.replace(function=task.function.of))]
+
+
+def _label_noise(task: Task, _: int) -> list[Test]:
+    return [
+        Test(f"noise {std}", task.replace(labels=Noisy(std=std)), {"level": std})
+        for std in (0.1, 0.5, 1.0)
+        if not task.has_word_labels
+    ]
+
+
+def _naim(summary: str, **options: bool) -> Suite:
+    def build(task: Task, _: int) -> list[Test]:
+        return coefficient_shift(**options) if task.dim == 1 else []
+
+    return Suite(summary, build, "one input dimension", in_profile=False)
+
+
+_REAL = "real-valued inputs"
+SUITES = {
+    "in-distribution": Suite("the training task", lambda task, _: [Test("in distribution", task)]),
+    "coefficient-scale": Suite("scaled coefficients", _coefficient_scale, "random coefficients"),
+    "input-scale": Suite("scaled inputs", _input_scale, _REAL),
+    "input-offset": Suite("inputs moved off centre", _input_offset, _REAL),
+    "function-class": Suite("other function classes", _function_class, _REAL),
+    "garg": Suite("Garg et al.'s shifts", _garg, f"{_REAL} and scalar labels"),
+    "sorted": Suite("inputs in ascending order", _sorted),
+    "long-prompts": Suite(
+        "prompts longer than in training", _long_prompts, "room in the position table"
+    ),
+    "unseen-labels": Suite("labels that training never used", _unseen_labels, "unused word labels"),
+    "unseen-functions": Suite("functions outside the pool", _unseen_functions, "a finite pool"),
+    "label-noise": Suite("noisy labels", _label_noise, "scalar labels"),
+    "coefficient-shift": _naim("Naim et al.'s Tables 2 and 4"),
+    "coefficient-shift-uniform": _naim("Naim et al.'s Tables 1 and 3", uniform=True),
+    "coefficient-shift-sorted": _naim("Table 1's sorted rows", uniform=True, ascending=True),
+}
+PROFILE = "profile"
+
+
+def build_tests(names: Sequence[str], task: Task, longest: int = MAX_POINTS) -> list[Test]:
+    """The tests of these suites. `profile` stands for all that fit the task, but Naim et al.'s."""
+    profile = [name for name, suite in SUITES.items() if suite.in_profile]
+    members = {name: [name] for name in SUITES} | {PROFILE: profile}
+    tests = []
+    for name in dict.fromkeys(each for asked in names for each in look_up("suite", asked, members)):
+        built = SUITES[name].build(task, longest)
+        if not built and name in names:
+            raise UserError(
+                f"The suite {name!r} does not fit this task: it needs {SUITES[name].needs}."
+            )
+        tests += [replace(test, columns={"suite": name} | test.columns) for test in built]
+    return tests

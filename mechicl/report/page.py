@@ -1,0 +1,74 @@
+"""Self-contained HTML pages, which make no network request."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from jinja2 import Environment, PackageLoader
+from plotly.offline import get_plotlyjs
+
+from mechicl.files import write_atomically
+from mechicl.model import Transformer
+from mechicl.report.tables import cell_text
+from mechicl.store import Run
+from mechicl.training import RECIPES
+
+TEMPLATES = Environment(
+    loader=PackageLoader("mechicl.report", "assets"), autoescape=True, trim_blocks=True
+)
+TEMPLATES.filters["cell"] = cell_text
+TEMPLATES.filters["plain"] = lambda figure: json.loads(figure.to_json())
+TEMPLATES.globals["plotly"] = get_plotlyjs
+
+
+@dataclass(frozen=True)
+class Section:
+    """`caption` says how to read the figures and the table."""
+
+    title: str
+    caption: str
+    figures: Sequence[go.Figure] = ()
+    table: pd.DataFrame | None = None
+
+
+class Document:
+    """Saves as one file, and displays by itself in a notebook."""
+
+    def html(self) -> str:
+        raise NotImplementedError
+
+    def save(self, path: str | Path) -> Path:
+        return write_atomically(path, self.html())
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:720px;border:0"
+        return f'<iframe style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+
+
+@dataclass(frozen=True, repr=False)
+class Page(Document):
+    title: str
+    findings: Sequence[str]
+    sections: Sequence[Section]
+    footer: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def html(self) -> str:
+        return TEMPLATES.get_template("page.html").render(vars(self))
+
+
+def provenance(predictors: Iterable[object]) -> dict[str, dict[str, Any]]:
+    """For a page's foot: the spec, recipe and set-up of each model that has a run."""
+    footer = {}
+    for model in predictors:
+        if isinstance(model, Transformer) and model.origin:
+            run = Run(model.origin.folder)
+            facts = {key: value for key, value in run.spec.settings().items() if value is not None}
+            facts["recipe"] += f" ({RECIPES[run.spec.recipe].summary})"
+            set_up = run.record["environments"][-1:] or [{"imported": "yes"}]
+            footer[model.name] = facts | {k: v for k, v in set_up[0].items() if k != "from_step"}
+    return footer

@@ -1,0 +1,121 @@
+"""The pages of `mechicl eval` and `mechicl train`."""
+
+import pandas as pd
+import torch
+
+from mechicl.evaluation import Results
+from mechicl.evaluation.naim import TABLE_2
+from mechicl.model import Architecture, Transformer
+from mechicl.report.figures import LOG_FLOOR, curves
+from mechicl.report.page import Page, Section, provenance
+from mechicl.report.tables import cell_text
+from mechicl.store import Run
+from mechicl.tasks import Task
+
+PUBLISHED = "published (Naim et al.)"
+_READING = f"Bands are 95% bootstrap intervals, and errors under {LOG_FLOOR:g} are drawn at it."
+
+
+def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
+    """A summary with a row for each test and a column for each predictor."""
+    wide = summary.pivot_table("error", ["suite", "test"], "predictor", sort=False, dropna=False)
+    tests = pd.MultiIndex.from_frame(summary[["suite", "test"]].drop_duplicates())
+    wide = wide.reindex(index=tests, columns=summary["predictor"].unique())
+    if "seeds" in summary:
+        for _, rows in summary[summary["seeds"] > 1].groupby(
+            ["suite", "test", "seed_mean"], sort=False
+        ):
+            first = rows.iloc[0]
+            spread = f"{cell_text(first['seed_mean'])} ± {cell_text(first['seed_std'])}"
+            wide.loc[(first["suite"], first["test"]), f"seeds of {first['predictor']}"] = spread
+    wide = wide.reset_index().rename_axis(columns=None)
+    untrained = summary.groupby(["suite", "test"], sort=False)["untrained"].any().to_numpy()
+    wide.loc[untrained, "test"] += " (untrained positions)"
+    return wide
+
+
+def _suite_sections(results: Results) -> list[Section]:
+    sections = []
+    for suite, rows in results.by_length.groupby("suite", sort=False):
+        if "sigma" in rows and rows["sigma"].notna().all():
+            by_sigma = results.summary[results.summary["suite"] == suite]
+            figures = curves(by_sigma, "sigma", "error", "predictor", log_y=True)
+            caption = "Squared error from the third point on, for lines with N(0, σ²) coefficients."
+        else:
+            figures = curves(rows, "k", "error", "predictor", "test", log_y=True)
+            caption = "Normalised squared error against the number of examples. Lower is better."
+            for figure, (_, panel) in zip(figures, rows.groupby("test", sort=False), strict=True):
+                if panel["untrained"].any():
+                    start, end = panel.loc[panel["untrained"], "k"].agg(["min", "max"])
+                    figure.add_vrect(start, end, fillcolor="#999999", opacity=0.15, line_width=0)
+            caption += " Grey marks positions that a model was not trained on." * bool(
+                rows["untrained"].any()
+            )
+        sections.append(Section(str(suite), f"{caption} {_READING}", figures))
+    return sections
+
+
+def _summary_section(results: Results) -> Section:
+    caption = (
+        "Normalised squared error, averaged over the later half of each prompt, or from the third "
+        "point on in Naim et al.'s protocol. All predictors saw the same prompts."
+    )
+    return Section("Summary", caption, table=side_by_side(results.summary))
+
+
+def results_page(results: Results) -> Page:
+    sections = [_summary_section(results), *_suite_sections(results)]
+    return Page("Out-of-distribution tests", [], sections, provenance(results.predictors.values()))
+
+
+def with_published_row(results: Results, model: Transformer) -> Results:
+    """Add Table 2's row, if the paper trained this architecture on this task."""
+    shape = model.architecture
+    size = (shape.layers, shape.heads, shape.width)
+    plain = shape == Architecture(layers=shape.layers, heads=shape.heads, width=shape.width)
+    if not (plain and size in TABLE_2 and model.task == Task()):
+        return results
+    ours = results.summary[results.summary["predictor"] == model.name]
+    theirs = ours[["suite", "test", "sigma"]].assign(
+        predictor=PUBLISHED, error=TABLE_2[size], untrained=False
+    )
+    summary = pd.concat([results.summary, theirs], ignore_index=True)
+    return Results(results.by_length, summary, results.predictors)
+
+
+def line_predictions(model: Transformer, slope: float, reach: float = 3.0) -> pd.DataFrame:
+    """The model's curve after a full context of points from f(x) = slope·x."""
+    context = model.task.prompts(1).xs
+    grid = torch.linspace(-reach, reach, 121)
+    xs = context.repeat(len(grid), 1, 1)
+    xs[:, -1, 0] = grid
+    predicted = model.predict(xs, slope * xs)[:, -1, 0]
+    series = {model.name: predicted, f"f(x) = {slope:g}x": slope * grid}
+    return pd.concat(pd.DataFrame({"x": grid, "y": y, "curve": name}) for name, y in series.items())
+
+
+def training_page(run: Run, model: Transformer, results: Results) -> Page:
+    metrics = run.metrics.rename(
+        columns={"loss": "mean squared error", "late_error": "later half, relative to predicting 0"}
+    )
+    losses = metrics.melt("step", metrics.columns[1:3], "measure", "loss")
+    caption = (
+        "Error on fresh training prompts. The mean over all positions levels off, since the first "
+        "labels cannot be predicted. A curriculum makes the task harder as it goes."
+    )
+    sections = [Section("Training", caption, curves(losses, "step", "loss", "measure", log_y=True))]
+    sections += [_summary_section(results), *_suite_sections(results)]
+    own = results.summary[results.summary["predictor"] == model.name]
+    first, worst = own.iloc[0], own.sort_values("error").iloc[-1]
+    findings = [
+        f"After {run.step:,} steps, the error is {cell_text(first['error'])} ({first['test']}).",
+        f"The largest error is {cell_text(worst['error'])} ({worst['test']}).",
+    ]
+    if "sigma" in own:
+        caption = (
+            "The prediction at each x, after a context of points from the line. Where the curve "
+            "flattens, the model has met the largest label that it will predict."
+        )
+        figures = curves(line_predictions(model, 10), "x", "y", "curve")
+        sections.append(Section("Predictions for f(x) = 10x", caption, figures))
+    return Page(f"Training report: {run.name}", findings, sections, provenance([model]))

@@ -1,0 +1,40 @@
+"""Tables as text, JSON and CSV."""
+
+import json
+from math import isfinite, isnan
+from typing import Any
+
+import pandas as pd
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, float):
+        if isnan(value):
+            return ""
+        return f"{value:.2f}" if 1 <= abs(value) < 1e6 else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def to_json(table: pd.DataFrame) -> str:
+    """One array of flat records. pandas' own writer would round small errors to 0."""
+
+    def finite(value: Any) -> Any:
+        return None if isinstance(value, float) and not isfinite(value) else value
+
+    records = table.to_dict("records")
+    return json.dumps([{key: finite(value) for key, value in row.items()} for row in records])
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(value: Any) -> Any:
+        return (
+            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        )
+
+    words = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: words[name].map(inert) for name in words}).rename(columns=inert)
+    return safe.to_csv(index=False, lineterminator="\n")

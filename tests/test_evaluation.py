@@ -1,0 +1,120 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, random_model
+
+import mechicl
+from mechicl import UserError, evaluate, tasks
+from mechicl.evaluation import SUITES, Test
+from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.suites import build_tests
+from mechicl.tasks import TASKS, named_task
+
+REFERENCE_ROWS = {
+    "coefficient-shift": [2.19, 7.05, 19.22, 33.94, 52.23, 73.08, 86.02, 127.43, 165.27, 199.31],
+    "coefficient-shift-uniform": [
+        1.52,
+        4.43,
+        13.55,
+        19.94,
+        30.81,
+        44.75,
+        52.71,
+        76.11,
+        105.43,
+        128.52,
+    ],
+}
+
+
+@pytest.mark.parametrize("suite", REFERENCE_ROWS)
+def test_the_zero_predictor_gives_naims_reference_rows(cli, suite):
+    rows = json.loads(cli("eval", "zero", "least-squares", "--suite", suite, "--json"))
+    zero = [row for row in rows if row["predictor"] == "zero"]
+    assert [row["sigma"] for row in zero] == list(range(1, 11))
+    assert [round(row["error"], 2) for row in zero] == REFERENCE_ROWS[suite]
+    assert [row["error_rate"] for row in zero] == pytest.approx([1] * 10)
+    assert max(row["error"] for row in rows if row["predictor"] == "least-squares") < 1e-9
+
+
+def test_errors_match_theory_and_a_direct_computation():
+    task = named_task("linear", dim=8, points=12)
+    table = evaluate("least-squares", "in-distribution", task=task, prompts=3000)
+    np.testing.assert_allclose(table["error"], np.maximum(0, 1 - np.arange(12) / 8), atol=0.09)
+    direct = task.prompts(300).ys.double().square().mean((0, 2)) / 8
+    np.testing.assert_allclose(
+        evaluate("zero", "in-distribution", task=task, prompts=300)["error"], direct
+    )
+
+
+def test_intervals_have_the_width_of_the_standard_error():
+    values = torch.randn(2000, generator=torch.Generator().manual_seed(0))
+    interval = mean_of(values).columns("mean")
+    assert interval["high"] - interval["low"] == pytest.approx(2 * 1.96 / 2000**0.5, rel=0.15)
+
+
+def test_gargs_shifts_on_least_squares():
+    table = evaluate(
+        ["least-squares", "zero"],
+        "garg",
+        task=named_task("linear", dim=6, points=20),
+        by_length=False,
+    )
+    errors = table.pivot(index="test", columns="predictor", values="error")
+    assert errors.loc["orthogonal query", "least-squares"] == pytest.approx(
+        errors.loc["orthogonal query", "zero"]
+    )
+    assert errors["least-squares"].drop(["orthogonal query", "label noise"]).max() < 1e-8
+    np.testing.assert_allclose(errors["zero"], 1, atol=0.12)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_profile_runs_on_every_task(name):
+    task = named_task(name, dim=3, points=4)
+    results = mechicl.measure(random_model(task), prompts=4, with_baselines=True)
+    assert np.isfinite(results.by_length["error"]).all()
+    assert (
+        {"in-distribution", "sorted", "long-prompts"}
+        <= set(results.summary["suite"])
+        <= set(SUITES)
+    )
+
+
+def test_unseen_labels_are_unseen():
+    for shift in [(50, 450), (100, 2000), (0, 4000)]:
+        task = named_task("retrieval", labels=tasks.WordLabels(shift=shift))
+        for test in build_tests(["unseen-labels"], task):
+            low, high = test.task.labels.shift
+            assert not set(range(low, high + 4)) & set(range(shift[0], shift[1] + 4))
+
+
+def test_long_prompts_are_marked_or_refused(tiny_run):
+    table = evaluate([tiny_run, "zero"], "long-prompts", prompts=4)
+    assert table["untrained"].tolist() == [False] * 9 + [True] * 13 + [False] * 22
+    with pytest.raises(UserError, match=r"at most 101 points.*learned positions"):
+        evaluate(tiny_run, [Test("long", tasks.Task(points=102))])
+
+
+def test_spread_over_seeds(tiny_run, tmp_path):
+    other = mechicl.train("lines", tmp_path / "b", TINY, seed=1, device="cpu")
+    table = evaluate([tiny_run, other, "zero"], "in-distribution", prompts=8, by_length=False)
+    assert table["seeds"].tolist()[:2] == [2, 2]
+    assert table["seed_std"][0] == pytest.approx(np.std(table["error"][:2], ddof=1))
+    assert np.isnan(table["seed_mean"][2])
+
+
+class Mine:
+    def __init__(self, predict):
+        self.predict = predict
+
+
+def test_any_object_can_be_scored_but_not_a_wrong_one():
+    table = evaluate([Mine(lambda xs, ys: ys.zero_().numpy()), "zero"], "garg", prompts=8)
+    errors = table.groupby("predictor")["error"].sum()
+    assert errors["Mine"] == errors["zero"] > 0
+    with pytest.raises(UserError, match="labels' shape"):
+        evaluate(Mine(lambda xs, ys: 0 * ys[..., 0]))
+    with pytest.raises(UserError, match="looks ahead"):
+        evaluate(Mine(lambda xs, ys: ys.cumsum(1)))
