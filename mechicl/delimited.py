@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 from mechicl.errors import UserError
-from mechicl.files import read_text
 
 _HEADER_SEARCH_ROWS = 100
 
@@ -22,9 +21,13 @@ class Sheet:
     rows: list[tuple[int, list[str]]]
 
 
-def read_sheet(path: str | Path, is_header: Callable[[list[str]], bool], wanted: str) -> Sheet:
-    """The header is the first row that `is_header` accepts, and it settles the delimiter."""
-    text = read_text(path)
+def parse_sheet(
+    text: str, path: str | Path, is_header: Callable[[list[str]], bool], wanted: str
+) -> Sheet:
+    """The header is the first row that `is_header` accepts, and it settles the delimiter.
+
+    `path` names the text in messages.
+    """
     try:
         for delimiter in ",;\t|":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Something that the caller can put right. The command line prints it and exits with 2."""
 
 
+class NotApplicable(UserError):
+    """A measurement that has no meaning for this model or task."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:
     known = list(choices)
     close = get_close_matches(name, known, n=1)

@@ -1,5 +1,6 @@
 """What transformers, ablated transformers and estimators have in common."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
@@ -38,16 +39,16 @@ def predict_queries(predictor: Predictor, xs: Inputs, ys: Labels, queries: Input
     """Prediction i at `queries[:, i]` in place of x_i. No query enters a later context."""
     if hasattr(predictor, "predict_queries"):
         return predictor.predict_queries(xs, ys, queries)
-    last = [
-        predictor.predict(*with_query(xs, ys, queries[:, k : k + 1], k))[:, -1]
-        for k in range(xs.shape[1])
-    ]
-    return torch.stack([torch.as_tensor(prediction) for prediction in last], dim=1)
+    return at_each_query(predictor.predict, xs, ys, queries)
 
 
-def with_query(
-    xs: Inputs, ys: Labels, query: Float[Tensor, "batch 1 x_dim"], k: int
-) -> tuple[Inputs, Labels]:
-    """The first k pairs, then the query with a blank label."""
-    blank = ys.new_zeros(len(ys), 1, ys.shape[-1])
-    return torch.cat([xs[:, :k], query], dim=1), torch.cat([ys[:, :k], blank], dim=1)
+def at_each_query(
+    predict: Callable[[Inputs, Labels], Tensor], xs: Inputs, ys: Labels, queries: Inputs
+) -> Float[Tensor, "*panel batch point y_dim"]:
+    """One call for each context length: the first k pairs, then query k with a blank label."""
+    last = []
+    for k in range(xs.shape[1]):
+        inputs = torch.cat([xs[:, :k], queries[:, k : k + 1]], dim=1)
+        labels = torch.cat([ys[:, :k], torch.zeros_like(ys[:, :1])], dim=1)
+        last.append(torch.as_tensor(predict(inputs, labels))[..., -1, :])
+    return torch.stack(last, dim=-2)

@@ -52,3 +52,34 @@ def cli(monkeypatch, capsys, tmp_path):
         return err if status else out
 
     return run
+
+
+def save_language_model(folder, family="llama", start=True):
+    """A tiny model with random weights and a byte-level tokenizer, which needs no download."""
+    import tokenizers
+    import transformers
+
+    from mechicl.language.corpus import word_pairs
+
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    text = [f"Q: {a}\nA: {b}\n\n" for a, b in word_pairs("antonyms")]
+    bpe.train_from_iterator(text, vocab_size=400, special_tokens=["<s>"], show_progress=False)
+    special = {"eos_token": "<s>"} | ({"bos_token": "<s>"} if start else {})
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, **special
+    ).save_pretrained(folder)
+    size = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    size |= {"initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0}
+    if family != "bloom":
+        size |= {"num_key_value_heads": 2, "intermediate_size": 32, "max_position_embeddings": 512}
+    if family == "mistral":
+        size |= {"sliding_window": 26}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **size)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+@pytest.fixture(scope="session")
+def tiny_language_model(tmp_path_factory):
+    return save_language_model(tmp_path_factory.mktemp("llama"))

@@ -33,6 +33,7 @@ def copy(tiny_run, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 def test_ctrl_c_saves_and_resumes_bit_identically(tmp_path, recipe):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     spec = make_spec("linear", TINY | {"recipe": recipe, "curriculum": {"dim": 1, "error": 5}})
     whole = fit(spec, tmp_path / "whole", "cpu")
     for stop in (3, 37):

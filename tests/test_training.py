@@ -98,10 +98,12 @@ def test_padding_to_one_shape_changes_nothing():
     assert_close(steps[0].model.W_in, steps[1].model.W_in)
 
 
-def test_the_loss_compiles_to_one_graph_for_all_stages():
+def test_the_model_compiles_to_one_graph_for_all_stages():
     spec = make_spec("linear", TINY)
     step, graphs = PaddedStep(random_model(spec.task), spec), []
-    step.loss = torch.compile(step.loss, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    step.predict = torch.compile(
+        step.predict, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
     prompts = spec.task.prompts(8)
     for points in (3, 5, 9):
         step(prompts.xs[:, :points], prompts.ys[:, :points])
@@ -111,12 +113,10 @@ def test_the_loss_compiles_to_one_graph_for_all_stages():
 @needs_cuda
 @pytest.mark.parametrize("recipe", ["paper", "fast"])
 def test_a_captured_step_follows_the_rate_and_matches_the_cpu(recipe):
-    from mechicl.training.step import CapturedStep
-
     spec = make_spec("linear", TINY | {"recipe": recipe})
     plain, captured = (
         Step(random_model(spec.task), spec),
-        CapturedStep(random_model(spec.task).cuda(), spec),
+        PaddedStep(random_model(spec.task).cuda(), spec),
     )
     for index, rate in enumerate([1e-3] * 5 + [3e-3, 0.0]):
         prompts, before = spec.task.prompts(8, index), captured.model.W_in

@@ -3,6 +3,13 @@
 from mechicl.estimators.base import Estimator, Zero
 from mechicl.estimators.bayes import MixturePosterior, PoolPosterior, Posterior
 from mechicl.estimators.descent import GradientDescent
-from mechicl.estimators.linear import Averaging, LeastSquares, Newton, Ridge, SteepestDescent
+from mechicl.estimators.linear import (
+    Averaging,
+    ClippedLeastSquares,
+    LeastSquares,
+    Newton,
+    Ridge,
+    SteepestDescent,
+)
 from mechicl.estimators.neighbours import KernelSmoothing, NearestNeighbours
 from mechicl.estimators.scikit import Boosting, DecisionTree, Lasso

@@ -16,6 +16,25 @@ from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Task
 _MEMBERS_AT_ONCE = 1024
 
 
+class SoftmaxMean:
+    """A softmax-weighted mean over a last axis that arrives in pieces, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.peak, self.weight, self.total = map(torch.tensor, (-torch.inf, 0.0, 0.0))
+
+    def add(self, logits: Tensor, values: Tensor) -> None:
+        peak = torch.maximum(self.peak, logits.amax(-1, keepdim=True))
+        # Clamping keeps exp away from denormal numbers, which are very slow.
+        fade, weights = (self.peak - peak).exp(), (logits - peak).clamp_(min=-60).exp_()
+        self.weight = fade * self.weight + weights.sum(-1, keepdim=True)
+        self.total = fade * self.total + (weights * values).sum(-1, keepdim=True)
+        self.peak = peak
+
+    @property
+    def value(self) -> Tensor:
+        return self.total / self.weight
+
+
 class PoolPosterior(Estimator):
     """The posterior mean over a task's finite pool, under Gaussian label noise.
 
@@ -46,20 +65,14 @@ class PoolPosterior(Estimator):
             noise = factor * labels.std
         members = pool.members(self.task.dim, self.task.coefficients, xs.device)
         inputs = torch.stack([xs, queries]).to(torch.float32)
-        # A running softmax over the pool, so that memory does not grow with its size.
-        evidence = torch.full_like(ys, -torch.inf, dtype=torch.float64)
-        mean = torch.zeros_like(evidence)
+        mean = SoftmaxMean()
         for start in range(0, pool.size, _MEMBERS_AT_ONCE):
             some = {
                 key: values[start : start + _MEMBERS_AT_ONCE] for key, values in members.items()
             }
             at_context, at_query = factor * pool.of.tabulate(inputs, some).double()
-            fit = sum_before((at_context - ys).square()) / (-2 * noise**2)
-            total = torch.logaddexp(evidence, fit.logsumexp(-1, keepdim=True))
-            mean *= (evidence - total).exp()
-            mean += ((fit - total).exp() * at_query).sum(-1, keepdim=True)
-            evidence = total
-        return mean
+            mean.add(sum_before((at_context - ys).square()) / (-2 * noise**2), at_query)
+        return mean.value
 
 
 @dataclass(frozen=True)

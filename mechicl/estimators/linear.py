@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 from torch import Tensor
 
 from mechicl.errors import UserError
@@ -55,6 +55,15 @@ class LeastSquares(Ridge):
     """The least-squares fit of minimum norm."""
 
     penalty: Annotated[float, Field(ge=0, le=0)] = 0.0
+
+
+class ClippedLeastSquares(LeastSquares):
+    """Least squares, with predictions held within ±bound."""
+
+    bound: PositiveFloat = 10.0
+
+    def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
+        return super().estimate(xs, ys, queries).clamp(-self.bound, self.bound)
 
 
 class Averaging(OnFeatures):

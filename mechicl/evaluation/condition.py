@@ -17,9 +17,8 @@ class Test:
     task: Task
     columns: dict[str, Any] = field(default_factory=dict)
     label_scale: float = 1.0
-
     # How many prompts in a row share a function, and so are resampled together.
-    group = 1
+    group: int = 1
 
     @property
     def first(self) -> int:

@@ -48,9 +48,7 @@ def _inputs(uniform: bool) -> Float[Tensor, "prompt point"]:
 
 @dataclass(frozen=True)
 class NaimTest(Test):
-    """100 lines on the same 64 input sequences. The count and the seed are the paper's."""
-
-    group = PROMPTS
+    """100 lines on the same `group` input sequences. The count and the seed are the paper's."""
 
     @property
     def first(self) -> int:
@@ -58,7 +56,7 @@ class NaimTest(Test):
 
     def blocks(self, count: int, seed: int) -> Iterator[Prompts]:
         sigma = self.columns["sigma"]
-        inputs = _inputs(isinstance(self.task.inputs, Uniform))
+        inputs = _inputs(isinstance(self.task.inputs, Uniform))[: self.group]
         if self.task.order == "ascending":
             inputs = inputs.sort().values
         lines = sigma * torch.randn(2 * FUNCTIONS, generator=_seeded(sigma)).reshape(2, -1, 1, 1)
@@ -67,13 +65,20 @@ class NaimTest(Test):
             yield Prompts(inputs.repeat(len(slopes), 1)[..., None], ys, ys)
 
 
-def coefficient_shift(*, uniform: bool = False, ascending: bool = False) -> list[Test]:
+def coefficient_shift(
+    *, uniform: bool = False, ascending: bool = False, sequences: int = PROMPTS
+) -> list[Test]:
     task = Task(
         points=POINTS,
         inputs=Uniform() if uniform else Normal(),
         order="ascending" if ascending else "random",
     )
     return [
-        NaimTest(f"σ = {sigma}", task.replace(coefficients=Normal(std=sigma)), {"sigma": sigma})
+        NaimTest(
+            f"σ = {sigma}",
+            task.replace(coefficients=Normal(std=sigma)),
+            {"sigma": sigma},
+            group=sequences,
+        )
         for sigma in SIGMAS
     ]

@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechicl.delimited import Sheet, read_sheet
+from mechicl.delimited import Sheet, parse_sheet
 from mechicl.errors import UserError
 from mechicl.evaluation.predictors import PredictorLike, estimator, open_predictor
 from mechicl.evaluation.scoring import predictions
+from mechicl.files import read_text
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.task import MAX_POINTS
@@ -30,12 +31,11 @@ def predict_file(
     predictor: PredictorLike, path: str | Path, decimal: Literal[".", ","] | None = None
 ) -> pd.DataFrame:
     """The file's rows with a `prediction`, each made from the labelled rows above it."""
-    table = read_prompts(path, decimal)
-    inputs, labels = ([name for name in table if name[0] == letter] for letter in "xy")
+    table = parse_prompts(read_text(path), path, decimal)
+    xs, ys = points_of(table)
     opened = open_predictor(predictor)
     if isinstance(opened, str):
-        opened = estimator(opened, Task(dim=len(inputs)))  # affine, so fits have an intercept
-    xs, ys = (torch.tensor(table[columns].to_numpy()) for columns in (inputs, labels))
+        opened = estimator(opened, Task(dim=xs.shape[1]))  # affine, so fits have an intercept
     prompts = (
         table.groupby("prompt", sort=False).indices if "prompt" in table else {"": table.index}
     )
@@ -43,9 +43,14 @@ def predict_file(
         result = _predict_rows(opened, xs, ys, [np.asarray(rows) for rows in prompts.values()])
     except UserError as error:
         raise UserError(f"{path}, from line {table.attrs['first_line']}: {error}") from None
-    for name, column in zip(labels, result.T, strict=True):
+    for name, column in zip(table.filter(regex="^y"), result.T, strict=True):
         table[name.replace("y", "prediction")] = column.numpy()
     return table
+
+
+def points_of(table: pd.DataFrame) -> tuple[torch.Tensor, torch.Tensor]:
+    xs, ys = (torch.tensor(table.filter(regex=f"^{letter}").to_numpy()) for letter in "xy")
+    return xs, ys
 
 
 def _predict_rows(
@@ -74,13 +79,15 @@ def _predict_rows(
     return result
 
 
-def read_prompts(path: str | Path, decimal: Literal[".", ","] | None = None) -> pd.DataFrame:
+def parse_prompts(
+    text: str, path: str | Path, decimal: Literal[".", ","] | None = None
+) -> pd.DataFrame:
     """Columns `prompt` if the file has it, then the inputs, then the labels (NaN in a query)."""
 
     def is_header(cells: list[str]) -> bool:
         return {match[1] for match in map(_COLUMN.fullmatch, cells) if match} == {"x", "y"}
 
-    sheet = read_sheet(path, is_header, "the columns x (or x1, x2, ...) and y")
+    sheet = parse_sheet(text, path, is_header, "the columns x (or x1, x2, ...) and y")
     columns = _numeric_columns(sheet.header, path)
     decimal = decimal or _decimal_mark(sheet, list(columns.values()), path)
     labels = [index for name, index in columns.items() if name[0] == "y"]

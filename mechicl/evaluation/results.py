@@ -98,13 +98,14 @@ def _rows(
     errors: Estimate, test: Test, predictors: Mapping[str, Any], axis: dict[str, Any], last: Any
 ) -> pd.DataFrame:
     """`errors` ends with the zero predictor's and least squares', which set the error rate."""
-    gap = (errors.draws[0, -2] - errors.draws[0, -1]).abs()
+    gap = (errors.draws[:, -2] - errors.draws[:, -1]).abs()
     tables = []
     for index, (name, predictor) in enumerate(predictors.items()):
         origin = getattr(predictor, "origin", None)
         columns = test.columns | {"test": test.name, "predictor": name} | axis
         columns |= errors[index].columns("error")
-        columns["error_rate"] = (errors.draws[0, index] / gap.where(gap > 0, torch.nan)).numpy()
+        rate = Estimate(errors.draws[:, index] / gap.where(gap > 0, torch.nan))
+        columns |= rate.columns("error_rate", "rate_")
         columns["untrained"] = last >= (origin.trained_points if origin else np.inf)
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables)

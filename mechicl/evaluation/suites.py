@@ -12,6 +12,7 @@ from mechicl.tasks import (
     TASKS,
     GaussianMixture,
     HalfSubspace,
+    Linear,
     Noisy,
     Pool,
     Scaled,
@@ -46,7 +47,7 @@ def _has_real_inputs(task: Task) -> bool:
 
 def _scaled(task: Task, part: str, factor: float) -> Test:
     shifted = task.replace(**{part: Scaled(of=getattr(task, part), factor=factor)})
-    return Test(f"{part} × {Fraction(factor).limit_denominator(10)}", shifted, {"level": factor})
+    return Test(f"{part} x {Fraction(factor).limit_denominator(10)}", shifted, {"level": factor})
 
 
 def _coefficient_scale(task: Task, _: int) -> list[Test]:
@@ -92,9 +93,10 @@ def _garg(task: Task, _: int) -> list[Test]:
             "half subspace": {"inputs": HalfSubspace()},
             "skewed covariance": {"inputs": Skewed()},
         }
-    # Garg et al. divide a scaled test's error by the factor squared.
+    # Garg et al. divide by the factor squared, which suits labels that scale with both parts.
+    linear = isinstance(task.base_function, Linear)
     return [Test(name, task.replace(**changes)) for name, changes in shifts.items()] + [
-        replace(_scaled(task, part, factor), label_scale=factor)
+        replace(_scaled(task, part, factor), label_scale=factor if linear else 1)
         for part in ("inputs", "coefficients")
         for factor in (1 / 3, 1 / 2, 2, 3)
     ]
@@ -169,15 +171,32 @@ PROFILE = "profile"
 
 
 def build_tests(names: Sequence[str], task: Task, longest: int = MAX_POINTS) -> list[Test]:
-    """The tests of these suites. `profile` stands for all that fit the task, but Naim et al.'s."""
-    profile = [name for name, suite in SUITES.items() if suite.in_profile]
-    members = {name: [name] for name in SUITES} | {PROFILE: profile}
-    tests = []
-    for name in dict.fromkeys(each for asked in names for each in look_up("suite", asked, members)):
-        built = SUITES[name].build(task, longest)
-        if not built and name in names:
+    """Tests by their suite's name or their own. `profile` is every suite but Naim et al.'s."""
+    built = {
+        name: [replace(t, columns={"suite": name} | t.columns) for t in suite.build(task, longest)]
+        for name, suite in SUITES.items()
+    }
+    profile = [test for name in SUITES if SUITES[name].in_profile for test in built[name]]
+    built[PROFILE] = profile
+    singles = {test.name: [test] for test in reversed(profile)}
+    chosen: list[Test] = []
+    for name in names:
+        tests = (
+            singles[name]
+            if name in singles and name not in built
+            else look_up("suite", name, built)
+        )
+        if not tests:
             raise UserError(
                 f"The suite {name!r} does not fit this task: it needs {SUITES[name].needs}."
             )
-        tests += [replace(test, columns={"suite": name} | test.columns) for test in built]
-    return tests
+        chosen += [test for test in tests if test not in chosen]
+    return chosen
+
+
+def key_tests(task: Task) -> list[Test]:
+    """The training task and a shift or two, for measurements that are too slow for all."""
+    tests = build_tests([PROFILE], task)
+    unseen = [test.name for test in tests if test.columns["suite"].startswith("unseen")]
+    wanted = ["in distribution", *(unseen[-1:] or ["coefficients x 3", "inputs x 3"])]
+    return build_tests([name for name in wanted if any(t.name == name for t in tests)], task)

@@ -119,9 +119,9 @@ class Attention(nn.Module):
         """The layer's output at the positions `rows`."""
         if torch.is_autocast_enabled(normed.device.type):
             normed = normed.to(torch.get_autocast_dtype(normed.device.type))  # once, not thrice
-        q = self.hook_q(self._project(normed[:, rows], self.W_Q, self.b_Q))
-        k = self.hook_k(self._project(normed, self.W_K, self.b_K))
-        v = self.hook_v(self._project(normed, self.W_V, self.b_V))
+        q = self.hook_q(self.project(normed[:, rows], self.W_Q, self.b_Q))
+        k = self.hook_k(self.project(normed, self.W_K, self.b_K))
+        v = self.hook_v(self.project(normed, self.W_V, self.b_V))
         if self.rotary:
             q = self.hook_rot_q(_rotate(q, rows, k.shape[1]))
             k = self.hook_rot_k(_rotate(k, ALL_TOKENS, k.shape[1]))
@@ -132,7 +132,7 @@ class Attention(nn.Module):
         return _affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
 
     @staticmethod
-    def _project(normed: Residual, weight: Tensor, bias: Tensor) -> PerHead:
+    def project(normed: Residual, weight: Tensor, bias: Tensor) -> PerHead:
         flat = _affine(normed, weight.transpose(0, 1).flatten(1), bias.flatten())
         return flat.unflatten(-1, bias.shape)
 

@@ -1,6 +1,6 @@
 """The one place that knows that x_i is token 2i and y_i is token 2i + 1."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -14,6 +14,7 @@ Tokens: TypeAlias = Float[Tensor, "batch pos token_dim"]
 X_TOKENS = slice(0, None, 2)
 Y_TOKENS = slice(1, None, 2)
 ALL_TOKENS = slice(None)
+TokenKind: TypeAlias = Literal["all", "x", "y"]
 TOKEN_KINDS = {"all": ALL_TOKENS, "x": X_TOKENS, "y": Y_TOKENS}
 
 
@@ -27,8 +28,8 @@ def point_count(tokens: int) -> int:
 
 
 def interleave(at_x: Tensor, at_y: Tensor) -> Tensor:
-    """Merge two [batch, point, ...] tensors into one in token order."""
-    return torch.stack([at_x, at_y], dim=2).flatten(1, 2)
+    """Merge two [..., point, width] tensors into one in token order."""
+    return torch.stack([at_x, at_y], dim=-2).flatten(-3, -2)
 
 
 def to_tokens(xs: Inputs, ys: Labels) -> Tokens:

@@ -153,6 +153,8 @@ class Transformer(HookedRootModule):
 
     def batches(self, tokens: Tokens) -> Iterator[slice]:
         """Row ranges that bound a pass's memory."""
+        if is_hooked(*self.mod_dict.values()):
+            return iter([slice(None)])  # a caller's hooks may hold tensors for the whole batch
         per_prompt = self.architecture.activations(layout.point_count(tokens.shape[1]))
         size = max(1, _BATCH_NUMBERS.get(self.device.type, 2**26) // per_prompt)
         return (slice(start, start + size) for start in range(0, len(tokens), size))
@@ -162,9 +164,7 @@ class Transformer(HookedRootModule):
     def predict(self, xs: Inputs, ys: Labels) -> Labels:
         xs, ys = as_prompts(xs, ys)
         tokens = self.to_tokens(xs, ys)
-        # A caller's hooks may hold tensors for the whole batch, so then it goes in one piece.
-        batches = [slice(None)] if is_hooked(*self.mod_dict.values()) else self.batches(tokens)
-        return torch.cat([self(tokens[rows], rows=X_TOKENS) for rows in batches]).to(ys)
+        return torch.cat([self(tokens[b], rows=X_TOKENS) for b in self.batches(tokens)]).to(ys)
 
     def run_with_cache(  # type: ignore[override]
         self, tokens: Tokens, *, remove_batch_dim: bool = False, **options: Any

@@ -3,10 +3,12 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,50 +20,100 @@ from mechicl.store.run import MANIFEST, Run, checkpoint_file, open_run, snapshot
 from mechicl.store.writer import Writer, environment, new_record, sole_writer
 from mechicl.tasks import Task
 from mechicl.training import Diverged, RunSpec, Trainer
+from mechicl.training.stack import Stack, stack_key
 from mechicl.training.trainer import require_training_memory
 
 CHECKPOINT_SECONDS = 30
+
+
+OnStep: TypeAlias = Callable[[Trainer], None]
+# Ctrl-C, a polite kill, and the warning that submitit asks Slurm to send before a time-out.
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
+]
 
 
 def fit(
     spec: RunSpec,
     folder: str | Path,
     device: str | torch.device | None = None,
-    on_step: Callable[[Trainer], None] = lambda trainer: None,
+    on_step: OnStep = lambda trainer: None,
 ) -> Run:
-    folder, device = Path(folder).expanduser(), pick_device(device)
+    folder = Path(folder).expanduser()
+    for failure in fit_together({folder: spec}, pick_device(device), on_step).values():
+        raise failure
+    return Run(folder)
+
+
+def fit_together(
+    specs: Mapping[Path, RunSpec], device: torch.device, on_step: OnStep = lambda trainer: None
+) -> dict[Path, UserError]:
+    """Train runs, as one stacked model where they can be. Returns the failures."""
+    failures: dict[Path, UserError] = {}
+    stacks: dict[object, list[_Job]] = defaultdict(list)
+    with ExitStack() as claims:
+        for folder, spec in specs.items():
+            try:
+                if job := _start(spec, folder, device, claims):
+                    stacks[stack_key(spec), job.trainer.step].append(job)
+            except UserError as error:
+                failures[folder] = error
+        for jobs in stacks.values():
+            failures |= _run_to_end(jobs, on_step)
+    return failures
+
+
+@dataclass
+class _Job:
+    trainer: Trainer
+    writer: Writer
+
+    def save(self) -> None:
+        trainer, record = self.trainer, self.writer.record
+        state = trainer.state()
+        self.writer.save(
+            trainer.step,
+            trainer.metrics,
+            checkpoint=state if trainer.step < trainer.spec.steps else None,
+            snapshot=trainer.model.state_dict()
+            if trainer.step in snapshot_steps(trainer.spec)
+            else None,
+            trained_points=max(
+                trainer.trained_points, (record["parent"] or {}).get("trained_points", 0)
+            ),
+        )
+
+
+def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack) -> _Job | None:
+    """A trainer where the folder left off, or None if the run is finished."""
     if (run := existing_run(spec, folder)) and run.finished:
-        return run
+        return None
     require_training_memory(spec, device)
     sample = _task_sample(spec.task)
     parent = None if run and run.record["files"] else _parent(spec)
-    with sole_writer(folder):
-        run = existing_run(spec, folder)  # another writer may have had the folder until now
-        if run and run.finished:
-            return run
-        record = run.record if run else new_record(spec, task_sample=sample)
-        if parent:
-            # The parent's batches are skipped, so that a longer run sees fresh data.
-            record["first_batch"] = parent.record["first_batch"] + parent.step
-            record["parent"] = {
-                "weights": parent.record["files"][snapshot_file(parent.step)],
-                "trained_points": parent.record["trained_points"][str(parent.step)],
-            }
-        trainer = Trainer(spec, device, record["first_batch"])
-        if run and record["files"]:
-            trainer.restore(run.tensors(checkpoint_file(run.step)), run.step, run.metric_rows())
-        elif parent:
-            trainer.model.load_state_dict(parent.model().state_dict())
-        set_up = environment(device, trainer.step, trainer.optimise.bf16)
-        writer = Writer(folder, record | {"environments": [*record["environments"], set_up]})
-        try:
-            _run_to_end(trainer, writer, on_step)
-        except Diverged as error:
-            raise Diverged(
-                f"{error} The last good checkpoint, at step {writer.record['step']}, is kept in "
-                f"{folder}. Try a lower learning_rate in a new folder."
-            ) from None
-    return Run(folder)
+    claims.enter_context(sole_writer(folder))
+    if (run := existing_run(spec, folder)) and run.finished:
+        return None  # another writer had the folder until now
+    record = run.record if run else new_record(spec, task_sample=sample)
+    if parent:
+        # The parent's batches are skipped, so that a longer run sees fresh data.
+        record["first_batch"] = parent.record["first_batch"] + parent.step
+        record["parent"] = {
+            "weights": parent.record["files"][snapshot_file(parent.step)],
+            "trained_points": parent.record["trained_points"][str(parent.step)],
+        }
+    trainer = Trainer(spec, device, record["first_batch"])
+    if run and record["files"]:
+        trainer.restore(run.tensors(checkpoint_file(run.step)), run.step, run.metric_rows())
+    elif parent:
+        trainer.model.load_state_dict(parent.model().state_dict())
+    set_up = environment(device, trainer.step, trainer.optimise.bf16)
+    job = _Job(
+        trainer, Writer(folder, record | {"environments": [*record["environments"], set_up]})
+    )
+    if not record["files"]:
+        job.save()
+    return job
 
 
 def existing_run(spec: RunSpec, folder: Path) -> Run | None:
@@ -121,46 +173,54 @@ def snapshot_steps(spec: RunSpec) -> set[int]:
     return set(series.tolist()) | ({0} if spec.snapshots > 1 else set())
 
 
-def _run_to_end(trainer: Trainer, writer: Writer, on_step: Callable[[Trainer], None]) -> None:
-    spec, snapshots = trainer.spec, snapshot_steps(trainer.spec)
-    inherited = (writer.record["parent"] or {}).get("trained_points", 0)
+def _run_to_end(jobs: list[_Job], on_step: OnStep) -> dict[Path, UserError]:
+    spec, step = jobs[0].trainer.spec, jobs[0].trainer.step
+    snapshots = snapshot_steps(spec)
+    failures: dict[Path, UserError] = {}
+    update = (
+        jobs[0].trainer.update if len(jobs) == 1 else Stack([job.trainer for job in jobs]).update
+    )
 
-    def save(points: int) -> float:
-        state = trainer.state()
-        writer.save(
-            trainer.step,
-            trainer.metrics,
-            checkpoint=state if trainer.step < spec.steps else None,
-            snapshot=trainer.model.state_dict() if trainer.step in snapshots else None,
-            trained_points=max(inherited, points),
-        )
-        return time.monotonic()
+    def each_job(action: Callable[[_Job], None]) -> None:
+        for job in jobs.copy():
+            try:
+                action(job)
+            except Diverged as error:
+                jobs.remove(job)
+                failures[job.writer.folder] = Diverged(
+                    f"{error} The last good checkpoint, at step {job.writer.record['step']}, is "
+                    f"kept in {job.writer.folder}. Try a lower learning_rate in a new folder."
+                )
 
-    saved_at = time.monotonic() if writer.record["files"] else save(0)
-    while trainer.step < spec.steps:
+    def count(job: _Job) -> None:
+        job.trainer.count_step()
+        on_step(job.trainer)
+
+    while jobs and step < spec.steps:
         # Each pass of the outer loop ends in a save, which a signal only brings forward.
         with _deferred_signals() as received:
-            due = False
-            while not (due or received):
-                points = trainer.stage.points
-                trainer.advance()
-                on_step(trainer)
-                if spec.checkpoint_every:
-                    due = trainer.step % spec.checkpoint_every == 0
-                else:
-                    due = time.monotonic() - saved_at > CHECKPOINT_SECONDS
-                due |= trainer.step in snapshots
-            if trainer.step > writer.record["step"]:
-                saved_at = save(points)
+            deadline, due = time.monotonic() + CHECKPOINT_SECONDS, False
+            while jobs and not due:
+                update()
+                each_job(count)
+                step += 1
+                due = (
+                    step % spec.checkpoint_every == 0
+                    if spec.checkpoint_every
+                    else time.monotonic() > deadline
+                )
+                due = due or step in snapshots or bool(received)
+            each_job(_Job.save)
+    return failures
 
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Hold Ctrl-C and SIGTERM back until the block ends, then act on them as usual."""
+    """Hold signals back until the block ends, then act on them as usual."""
     received: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 previous = signal.signal(number, lambda caught, _: received.append(caught))
                 stack.callback(signal.signal, number, previous)
         yield received

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mechicl.model import Architecture
-from mechicl.tasks import Task, named_task
+from mechicl.tasks import Holed, Task, named_task
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,16 @@ def _paper(name: str, dim: int, points: int, paper_steps: int = 500_000) -> Pres
 
 
 PRESETS = {
-    "lines": Preset("f(x) = ax + b", named_task("lines"), tuning={"fast": {"steps": 1200}}),
+    "lines": Preset("f(x) = ax + b", named_task("lines"), tuning={"fast": {"steps": 1400}}),
     "lines-equivariant": Preset(
         "lines, with predictions that scale with the labels",
         named_task("lines"),
         Architecture(normalise_labels=True),
+    ),
+    "lines-hole": Preset(
+        "lines, with a disc of slopes and intercepts held out",
+        named_task("lines", coefficients=Holed(centre=(1, 0), radius=0.6)),
+        tuning={"fast": {"steps": 1400}},
     ),
     "linear": _small("linear", "w·x", 5, 21, 3000, 0.1),
     "quadratic": _small("quadratic", "w·x²", 5, 25, 4000, 0.1),

@@ -116,4 +116,6 @@ class Writer:
 
 
 def _serialise(tensors: dict[str, Tensor]) -> bytes:
-    return safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})
+    return safetensors.torch.save(
+        {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    )

@@ -6,6 +6,7 @@ from mechicl.tasks.distributions import (
     Distribution,
     HalfNormal,
     HalfSubspace,
+    Holed,
     Normal,
     Scaled,
     Skewed,

@@ -10,7 +10,7 @@ from mechicl.tasks.priors import GaussianMixture, Mixture, Pool
 from mechicl.tasks.task import Task
 
 _BINNED = WordLabels(shift=(100, 2000), scale=0.4)
-_CORNERS = ((5, 5, 5), (-5, 5, 5), (-5, 5, -5), (-5, -5, -5))
+CORNERS = ((5, 5, 5), (-5, 5, 5), (-5, 5, -5), (-5, -5, -5))
 
 # An entry sets `dim` only where the task is defined in one dimension count.
 TASKS: dict[str, dict[str, Any]] = {
@@ -31,7 +31,7 @@ TASKS: dict[str, dict[str, Any]] = {
     },
     "pool": {"function": Pool()},
     "gaussian-mixture": {
-        "function": GaussianMixture(input_means=((0, 0, 0),) * 4, weight_means=_CORNERS),
+        "function": GaussianMixture(input_means=((0, 0, 0),) * 4, weight_means=CORNERS),
         "labels": Noisy(),
         "dim": 3,
     },

@@ -1,7 +1,7 @@
 """Distributions of coefficients and inputs."""
 
 from functools import lru_cache
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -26,6 +26,12 @@ def uniform(shape: Shape, rng: Generator) -> Tensor:
 
 def integers(low: int, high: int, shape: Shape, rng: Generator) -> Tensor:
     return torch.randint(low, high, shape, generator=rng, device=rng.device)
+
+
+@lru_cache(maxsize=32)
+def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    """Kept on the device, so that a training step copies nothing to it."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 @lru_cache(maxsize=8)
@@ -87,6 +93,24 @@ class Scaled(Distribution):
 
     def sample(self, shape: Shape, rng: Generator) -> Tensor:
         return self.factor * self.of.sample(shape, rng) + self.offset
+
+
+class Holed(Distribution):
+    """Vectors from `of`, with the ball of `radius` around `centre` held out."""
+
+    of: AnyDistribution = Normal()
+    centre: tuple[float, ...]
+    radius: PositiveFloat
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        if shape[-1] != len(self.centre):
+            raise UserError(f"The hole's centre needs {shape[-1]} coordinates.")
+        centre = constant(self.centre, rng.device)
+        # A fixed number of tries needs no wait for the device. If all miss, the edge is used.
+        offsets = torch.stack([self.of.sample(shape, rng) - centre for _ in range(8)])
+        first = (offsets.norm(dim=-1, keepdim=True) >= self.radius).byte().argmax(0, keepdim=True)
+        offset = offsets.take_along_dim(first, dim=0)[0]
+        return centre + offset * (self.radius / offset.norm(dim=-1, keepdim=True)).clamp(min=1)
 
 
 def _in_random_basis(shape: Shape, variances: Float[Tensor, " dim"], rng: Generator) -> Tensor:

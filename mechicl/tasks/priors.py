@@ -11,7 +11,7 @@ from mechicl.errors import UserError
 from mechicl.hardware import require_memory
 from mechicl.predictor import Inputs
 from mechicl.seeding import Stream, generator
-from mechicl.tasks.distributions import Distribution, integers, normal, uniform
+from mechicl.tasks.distributions import Distribution, constant, integers, normal, uniform
 from mechicl.tasks.functions import AnyFunction, FunctionClass, Linear, Outputs, Parameters
 
 
@@ -135,7 +135,7 @@ class GaussianMixture(Linear):
         if dim != len(self.input_means[0]):
             raise UserError(f"task.dim is {dim}, but the means have {len(self.input_means[0])}.")
         component = _choose(self.shares or (1.0,) * len(self.input_means), batch, rng)
-        means, weights = _centres(self, rng.device)[:, component]
+        means, weights = constant((self.input_means, self.weight_means), rng.device)[:, component]
         return {
             "component": component,
             "mean": means + self.mean_std * normal((batch, dim), rng),
@@ -144,8 +144,3 @@ class GaussianMixture(Linear):
 
     def place(self, xs: Inputs, parameters: Parameters) -> Inputs:
         return xs + parameters["mean"][:, None]
-
-
-@lru_cache(maxsize=8)
-def _centres(mixture: GaussianMixture, device: torch.device) -> Tensor:
-    return torch.tensor([mixture.input_means, mixture.weight_means], device=device).float()

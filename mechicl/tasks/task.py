@@ -1,6 +1,6 @@
 """The Task: a frozen description that samples prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
@@ -33,6 +33,17 @@ class Prompts:
     targets: Labels
     queries: Inputs | None = None
     parameters: Parameters = field(default_factory=dict)
+
+    @staticmethod
+    def join(blocks: Sequence["Prompts"]) -> "Prompts":
+        queries = [block.queries for block in blocks if block.queries is not None]
+        return Prompts(
+            torch.cat([block.xs for block in blocks]),
+            torch.cat([block.ys for block in blocks]),
+            torch.cat([block.targets for block in blocks]),
+            torch.cat(queries) if queries else None,
+            {key: torch.cat([b.parameters[key] for b in blocks]) for key in blocks[0].parameters},
+        )
 
     def __getitem__(self, rows: slice) -> "Prompts":
         return Prompts(
@@ -106,6 +117,11 @@ class Task(Value):
         ys, targets = self._label(torch.cat([xs, queries], 1), parameters, rng).split(points, 1)
         return Prompts(xs, ys, targets, queries, parameters)
 
+    @full_precision()
+    def relabel(self, xs: Inputs, rng: Generator) -> Labels:
+        """Labels for the same inputs under freshly drawn functions."""
+        return self._label(xs, self.function.sample(len(xs), self.dim, self.coefficients, rng), rng)
+
     def _label(self, xs: Inputs, parameters: Parameters, rng: Generator) -> Labels:
         outputs = self.function.outputs(xs, parameters)
         if outputs.shape != xs.shape[:2]:
@@ -124,12 +140,4 @@ class Task(Value):
 
     def prompts(self, count: int, seed: int = 0, stream: Stream = Stream.TEST) -> Prompts:
         """`count` held-out prompts at once, drawn on the CPU so that all devices see the same."""
-        blocks = list(self.blocks(count, seed, stream))
-        queries = [block.queries for block in blocks if block.queries is not None]
-        return Prompts(
-            torch.cat([block.xs for block in blocks]),
-            torch.cat([block.ys for block in blocks]),
-            torch.cat([block.targets for block in blocks]),
-            torch.cat(queries) if queries else None,
-            {key: torch.cat([b.parameters[key] for b in blocks]) for key in blocks[0].parameters},
-        )
+        return Prompts.join(list(self.blocks(count, seed, stream)))

@@ -58,7 +58,11 @@ def paper_curriculum(task: Task) -> Curriculum:
 
 
 def fast_curriculum(task: Task) -> Curriculum:
-    """One dimension first gets a model off the loss plateau, and short prompts are cheap."""
-    if isinstance(task.inputs, Words) or task.query != "next":
+    """One dimension first gets a model off the loss plateau, and it needs only short prompts.
+
+    A one-dimensional task gets none. Short prompts would be quicker there too, but the model
+    would learn to read the first few points and no others.
+    """
+    if task.dim == 1 or isinstance(task.inputs, Words):
         return Curriculum()
     return Curriculum(dim=1, points=9)

@@ -22,9 +22,11 @@ def orthogonalise(matrices: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n
 
 
 def _as_matrix(name: str, weight: Tensor) -> Tensor:
-    """A view with the residual stream's axis first, so that all heads form one matrix."""
+    """A view as [..., d_model, a, b], so that all of a layer's heads form one matrix."""
     leaf = name.rsplit(".", 1)[-1]
-    return weight.movedim({"W_in": 0, "W_O": 2}.get(leaf, 1), 0)
+    if leaf in ("W_in", "W_out"):
+        weight = weight.unsqueeze(-3)
+    return weight.movedim(-1 if leaf in ("W_O", "W_out") else -2, -3)
 
 
 class Muon:
@@ -34,7 +36,7 @@ class Muon:
         self.dtype = dtype
         self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, weight in weights.items():
-            self.groups["x".join(map(str, _as_matrix(name, weight).shape))][name] = weight
+            self.groups["x".join(map(str, _as_matrix(name, weight).shape[-3:]))][name] = weight
         self.momenta = {
             key: torch.stack([torch.zeros_like(_as_matrix(*item)) for item in group.items()])
             for key, group in self.groups.items()
@@ -45,7 +47,7 @@ class Muon:
         for key, group in self.groups.items():
             gradients = torch.stack([_as_matrix(name, w.grad) for name, w in group.items()])  # type: ignore[arg-type]
             momentum = self.momenta[key].lerp_(gradients, 1 - MOMENTUM)
-            nesterov = gradients.lerp_(momentum, MOMENTUM).flatten(2)
+            nesterov = gradients.lerp_(momentum, MOMENTUM).flatten(-2).flatten(0, -3)
             updates = orthogonalise(nesterov.to(self.dtype)).float().reshape(momentum.shape)
             # This factor gives an update the size of Adam's, so that both take one rate.
             updates = updates * (rate * (0.2 * max(nesterov.shape[1:]) ** 0.5))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import UserError
-from mechicl.hardware import full_precision, require_memory
+from mechicl.hardware import require_memory
 from mechicl.model import Transformer, initialise
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts
@@ -51,7 +51,7 @@ class Trainer:
         )
         self.model = model.to(device)
         self.optimise = make_step(self.model, spec)
-        self.step = self.promotions = 0
+        self.step = self.promotions = self.trained_points = 0
         self.metrics: list[dict[str, Any]] = []
         # A loss-driven curriculum decides at each log line, so it needs them often.
         self.log_every = 25 if self.recipe.tuned else 100
@@ -62,17 +62,28 @@ class Trainer:
             self.spec.task, self.step, self.spec.steps, self.promotions
         )
 
-    @torch.enable_grad()
-    @full_precision()
-    def advance(self) -> None:
-        spec, stage = self.spec, self.stage
-        prompts = training_batch(spec, self.first_batch + self.step, stage, self.model.device)
-        self.optimise.rate.fill_(
-            spec.learning_rate * self.recipe.rate_factor(self.step, spec.steps)
+    @property
+    def rate(self) -> float:
+        return self.spec.learning_rate * self.recipe.rate_factor(self.step, self.spec.steps)
+
+    def batch(self) -> Prompts:
+        return training_batch(
+            self.spec, self.first_batch + self.step, self.stage, self.model.device
         )
+
+    def advance(self) -> None:
+        self.update()
+        self.count_step()
+
+    def update(self) -> None:
+        prompts = self.batch()
+        self.optimise.rate.fill_(self.rate)
         self.optimise(prompts.xs, prompts.ys)
-        self.step += 1
-        if self.step % self.log_every == 0 or self.step in (1, spec.steps):
+
+    def count_step(self) -> None:
+        stage = self.stage
+        self.step, self.trained_points = self.step + 1, stage.points
+        if self.step % self.log_every == 0 or self.step in (1, self.spec.steps):
             self._log(stage)
 
     def _log(self, stage: Stage) -> None:
@@ -110,12 +121,9 @@ class Trainer:
         weights = self.model.state_dict()
         if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
             raise Diverged(f"Training diverged by step {self.step}: a weight is not finite.")
-        state = {f"model.{name}": weight for name, weight in weights.items()}
-        return state | self.optimise.state() | {"promotions": torch.tensor(self.promotions)}
+        return self.optimise.state() | {"promotions": torch.tensor(self.promotions)}
 
     def restore(self, state: dict[str, Tensor], step: int, metrics: list[dict[str, Any]]) -> None:
-        self.model.load_state_dict(
-            {name: state[f"model.{name}"] for name in self.model.state_dict()}
-        )
-        self.optimise.restore(state)
+        for name, live in self.optimise.state().items():
+            live.copy_(state[name])
         self.step, self.promotions, self.metrics = step, int(state["promotions"]), metrics

@@ -1,0 +1,24 @@
+"""Users' own Python files. One runs only when it is named, and never because a run was loaded."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from mechicl.errors import UserError
+
+# Each file's globals. Workers run the same files.
+LOADED: dict[Path, dict[str, Any]] = {}
+
+
+def load(path: str | Path) -> dict[str, Any]:
+    path = Path(path).absolute()
+    if path not in LOADED:
+        if not path.is_file():
+            raise UserError(f"There is no plugin file {path}.")
+        sys.path.append(str(path.parent))
+        try:
+            LOADED[path] = runpy.run_path(str(path), run_name=path.stem)
+        except Exception as error:
+            raise UserError(f"{path} failed: {type(error).__name__}: {error}") from error
+    return LOADED[path]
