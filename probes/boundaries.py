@@ -1,0 +1,212 @@
+"""Naim et al.'s boundary values: the largest label B that a model predicts, and its plateau α.
+
+Prompts are scaled until their largest label is each of a range of sizes, and the point that has
+it is made the query. That follows the paper, whose regimes depend on a prompt's largest value.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechicl.errors import NotApplicable, UserError
+from mechicl.evaluation.bootstrap import REPLICATES
+from mechicl.model import Transformer
+from mechicl.model.tokens import X_TOKENS
+from mechicl.predictor import Inputs, Labels, Predictor
+from mechicl.probes.comparison import scalar_task
+from mechicl.probes.hooks import hooked, measurement, record
+from mechicl.probes.projection import bank_chunks, sequences_seen
+from mechicl.probes.residual import DirectEffect
+from mechicl.seeding import Stream, generator
+from mechicl.store import Run
+from mechicl.tasks import Task
+
+PROMPTS, MAX_PROMPTS = 64, 4096
+SIDES = {"positive": 1, "negative": -1}
+# In units of the labels' root mean square in training.
+LEVELS = torch.logspace(-0.3, 3, 56, dtype=torch.float64)
+# Median misses: from the label, to count as accurate; from B, to count as flat.
+ACCURATE, FLAT = 0.1, 0.25
+NO_BOUNDARY = "no boundary found"
+
+LastPrediction = Callable[[Inputs, Labels, float], Tensor]
+
+
+@dataclass(frozen=True)
+class Response:
+    """Predictions on one side, with their sign turned so that the label is positive."""
+
+    side: str
+    levels: Float[Tensor, " level"]
+    predictions: Float[Tensor, "prompt level"]
+
+    def limits(self, rows: Tensor | slice = slice(None)) -> Float[Tensor, " 2"]:
+        """B and α, which are NaN without a boundary. α is infinite if the plateau never ends."""
+        predictions = self.predictions[rows]
+        medians = predictions.median(0).values
+        bound, peak = medians.max(0)
+        tracks = (medians > self.levels / 2).any()
+        keeps_growing = (
+            medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max()
+        )
+        if keeps_growing or not tracks:
+            return torch.full((2,), torch.nan, dtype=torch.float64)
+        off = (predictions - bound).abs().median(0).values > FLAT * bound
+        off[: peak + 1] = False
+        return torch.stack([bound, (self.levels.where(off, torch.inf).min() - bound).clamp(min=0)])
+
+    def row(self, seed: int) -> dict[str, object]:
+        count = len(self.predictions)
+        resamples = torch.randint(
+            count, (REPLICATES, count), generator=generator(Stream.RESAMPLE, seed)
+        )
+        point, draws = self.limits(), torch.stack([self.limits(rows) for rows in resamples])
+        # α may be infinite, so its interval cannot be interpolated.
+        low, high = draws.nanquantile(draws.new_tensor([0.025, 0.975]), 0, interpolation="nearest")
+        found = not point.isnan().any()
+        row: dict[str, object] = {
+            "side": self.side,
+            "verdict": "boundary" if found else NO_BOUNDARY,
+        }
+        for index, name in enumerate(("B", "alpha")):
+            values = {name: point, f"{name}_low": low, f"{name}_high": high}
+            row |= {key: float(each[index]) if found else torch.nan for key, each in values.items()}
+        return row
+
+    def table(self) -> pd.DataFrame:
+        sign, (bound, alpha) = SIDES[self.side], self.limits()
+        low, median, high = (sign * self.predictions).quantile(
+            self.levels.new_tensor([0.25, 0.5, 0.75]), 0
+        )
+        miss = (self.predictions / self.levels - 1).abs().median(0).values
+        regime = pd.Series("inaccurate", index=range(len(miss)))
+        regime[(self.levels >= (1 - FLAT) * bound).numpy()] = "flat"
+        regime[(self.levels >= bound + alpha).numpy()] = "chaotic"
+        regime[(miss <= ACCURATE).numpy()] = "accurate"
+        columns = {"label": sign * self.levels, "prediction": median, "low": low, "high": high}
+        return pd.DataFrame(
+            {"side": self.side} | {k: v.numpy() for k, v in columns.items()} | {"regime": regime}
+        )
+
+
+def _responses(last: LastPrediction, task: Task, prompts: int, seed: int) -> Iterator[Response]:
+    if prompts > MAX_PROMPTS:
+        raise UserError(f"Boundary probes take at most {MAX_PROMPTS} prompts for each label size.")
+    drawn = task.prompts(prompts, seed)
+    query = drawn.ys.abs().argmax(1, keepdim=True)
+    order = (torch.arange(task.points)[None, :, None] == query).byte().argsort(dim=1, stable=True)
+    xs, ys = (values.take_along_dim(order, dim=1) for values in (drawn.xs, drawn.ys))
+    size = float(task.prompts(1024, stream=Stream.REFERENCE).ys.square().mean().sqrt())
+    for side, sign in SIDES.items():
+        typical = sign * size * ys / ys[:, -1:]
+        predictions = torch.stack([last(xs, typical, float(level)) for level in LEVELS], dim=1)
+        yield Response(side, size * LEVELS, sign * predictions.cpu().double())
+
+
+def _plain(subject: Predictor, xs: Inputs, ys: Labels, factor: float) -> Tensor:
+    return torch.as_tensor(subject.predict(xs, factor * ys))[:, -1, 0]
+
+
+@measurement
+def response_curve(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """The median prediction and its quartiles at each size of label, and the regime there."""
+    responses = _responses(partial(_plain, subject), scalar_task(subject, task), prompts, seed)
+    return pd.concat([response.table() for response in responses], ignore_index=True)
+
+
+@measurement
+def boundary(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """B and α on each side, beside the largest label of training and LayerNorm's hard bound."""
+    responses = _responses(partial(_plain, subject), scalar_task(subject, task), prompts, seed)
+    table = pd.DataFrame([response.row(seed) for response in responses])
+    if isinstance(subject, Transformer):
+        table["largest_trained"] = _largest_labels(subject)
+        table["layer_norm_bound"] = layer_norm_bounds(subject)
+    return table
+
+
+@measurement
+def boundary_values(model: Transformer) -> list[float]:
+    """B and -B, where they exist, from a few prompts and with no interval."""
+    responses = _responses(partial(_plain, model), scalar_task(model, None), 16, 0)
+    bounds = [SIDES[response.side] * response.limits()[0] for response in responses]
+    return [float(bound) for bound in bounds if not bound.isnan()]
+
+
+def _largest_labels(model: Transformer) -> list[float]:
+    """On each side, among the last 100,000 training sequences."""
+    if model.origin is None:
+        return [torch.nan] * 2
+    run = Run(model.origin.folder)
+    chunks = bank_chunks(run, min(sequences_seen(run), 100_000), exact=False)
+    return torch.stack([torch.stack([c.ys.max(), -c.ys.min()]) for c in chunks]).amax(0).tolist()
+
+
+@measurement
+def layer_norm_bounds(model: Transformer) -> list[float]:
+    """The size that no positive, and no negative, prediction can exceed."""
+    if not model.architecture.has_final_norm or model.architecture.normalise_labels:
+        return [torch.inf] * 2
+    read_out = DirectEffect(model, model.embed.W_E.new_zeros(1, 1, model.task.dim), [])
+    reach, centre = model.cfg.d_model**0.5 * float(read_out.weight.norm()), float(read_out.bias)
+    return [reach + centre, reach - centre]
+
+
+@measurement
+def saturation(model: Transformer, *, prompts: int = 32, seed: int = 0) -> pd.DataFrame:
+    """B again, with LayerNorm scales or attention patterns frozen at those of typical labels.
+
+    A part whose freezing moves B, or removes it, takes part in the saturation.
+    """
+    task = scalar_task(model, None)
+    scales = [name for name in model.hook_dict if name.endswith(".hook_scale")]
+    patterns = [name for name in model.hook_dict if name.endswith("hook_pattern")]
+    if not scales + patterns:
+        raise NotApplicable(f"{model.name} has neither LayerNorm nor attention to freeze.")
+    frozen = {
+        "nothing": [],
+        "final LayerNorm": [name for name in scales if name.startswith("ln_final")],
+        "the blocks' LayerNorms": [name for name in scales if name.startswith("blocks")],
+        "all LayerNorms": scales,
+        "attention patterns": patterns,
+        "LayerNorms and patterns": scales + patterns if scales and patterns else [],
+    }
+    rows = []
+    for label, names in frozen.items():
+        if not names and label != "nothing":
+            continue
+        for response in _responses(_Frozen(model, names), task, prompts, seed):
+            accurate = response.table().query("regime == 'accurate'")["label"].abs().max()
+            rows.append({"frozen": label} | response.row(seed) | {"accurate_to": accurate})
+    return pd.DataFrame(rows).drop(columns=["alpha", "alpha_low", "alpha_high"])
+
+
+class _Frozen:
+    def __init__(self, model: Transformer, names: list[str]) -> None:
+        self.model, self.names = model, names
+        self.typical: Tensor | None = None
+        self.cache: dict[str, Tensor] = {}
+
+    def __call__(self, xs: Inputs, ys: Labels, factor: float) -> Tensor:
+        if ys is not self.typical:
+            self.typical, (_, self.cache) = (
+                ys,
+                record(self.model, self.model.to_tokens(xs, ys), self.names),
+            )
+        with hooked(
+            self.model, {name: partial(_constant, kept) for name, kept in self.cache.items()}
+        ):
+            return self.model(self.model.to_tokens(xs, factor * ys), rows=X_TOKENS)[:, -1, 0]
+
+
+def _constant(kept: Tensor, _: Tensor) -> Tensor:
+    return kept

@@ -1,0 +1,81 @@
+"""Ranking candidate explanations of a predictor, and saying when they cannot be told apart."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.errors import NotApplicable
+from mechicl.estimators import ClippedLeastSquares, Estimator
+from mechicl.evaluation.bootstrap import Estimate
+from mechicl.evaluation.predictors import estimator
+from mechicl.predictor import Predictor
+from mechicl.report.tables import cell_text
+from mechicl.tasks import Prompts, Scaled, Task
+
+# Differences under this are rounding, whatever their interval says.
+NEGLIGIBLE = 1e-8
+# A gap is about 1 between unrelated predictors. Over this, even the closest explains little.
+FAR = 0.2
+
+
+def scalar_task(subject: Predictor, task: Task | None) -> Task:
+    """The task to compare on: the one given, else the subject's training task, else lines."""
+    task = task or getattr(subject, "task", None) or Task()
+    if task.has_word_labels:
+        raise NotApplicable("This probe needs a task with scalar labels.")
+    if task.points < 6:
+        raise NotApplicable("This probe needs prompts of at least 6 points.")
+    return task
+
+
+def widened(task: Task, factor: float) -> Task:
+    return (
+        task
+        if factor == 1
+        else task.replace(coefficients=Scaled(of=task.coefficients, factor=factor))
+    )
+
+
+def guess(predictor: Predictor, prompts: Prompts) -> Tensor:
+    """Scalar predictions as [batch, point]."""
+    return torch.as_tensor(predictor.predict(prompts.xs, prompts.ys))[..., 0].double()
+
+
+def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> Estimator:
+    """Least squares, clipped at the bound that brings it closest to the subject on `samples`."""
+    later = slice(task.points // 2, None)
+    theirs, exact = (
+        torch.cat([guess(each, prompts)[:, later] for prompts in samples])
+        for each in (subject, estimator("least-squares", task))
+    )
+    bounds = exact.abs().max() * torch.logspace(1, -3, 401, dtype=torch.float64)
+    gaps = torch.stack([(exact.clamp(-bound, bound) - theirs).square().mean() for bound in bounds])
+    bound = float(f"{bounds[gaps.argmin()]:.3g}")
+    return ClippedLeastSquares(bound=bound, **ClippedLeastSquares.defaults_for(task))
+
+
+def ranking(names: Sequence[str], gaps: Estimate, **columns: object) -> pd.DataFrame:
+    """Closest first. `tied` marks the closest, and those whose excess over it may be 0."""
+    point = gaps.draws[0].nan_to_num(torch.inf)
+    best = int((point <= point.min() + NEGLIGIBLE).byte().argmax())
+    excess = Estimate(gaps.draws - gaps.draws[:, best, None]).columns("excess")
+    table = pd.DataFrame({"candidate": names} | gaps.columns("gap") | columns)
+    table["tied"] = excess["low"] <= NEGLIGIBLE
+    order = sorted(range(len(names)), key=lambda index: (index != best, point[index]))
+    return table.iloc[order].assign(rank=range(1, len(names) + 1))
+
+
+def ranking_findings(table: pd.DataFrame) -> Iterator[str]:
+    for test, rows in table.groupby("test", sort=False):
+        best, tied = rows.iloc[0], rows["candidate"][rows["tied"]].tolist()[1:]
+        doubt = f" The data cannot tell it apart from {', '.join(tied)}." if tied else ""
+        gap = cell_text(best["gap"])
+        if "sensitivity_gap" in rows:
+            gap = (
+                f"{cell_text(best['prediction_gap'])} in predictions, "
+                f"{cell_text(best['sensitivity_gap'])} in sensitivity"
+            )
+        far = " No candidate is close." * bool(best["gap"] > FAR)
+        yield f"On “{test}”, the closest is {best['candidate']} (gap {gap}).{doubt}{far}"

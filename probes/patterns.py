@@ -1,0 +1,73 @@
+"""Scores of attention patterns, for any transformer: the small ones and language models."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.probes.hooks import hooked
+
+Pattern: TypeAlias = Float[Tensor, "batch head query key"]
+KeyMask: TypeAlias = Bool[Tensor, "#batch query key"]
+# Maps a pattern to a number for each query, and says which queries count.
+Statistic: TypeAlias = Callable[
+    [Pattern], tuple[Float[Tensor, "batch head query"], Bool[Tensor, "#batch query"]]
+]
+
+
+def earlier_copies(same: KeyMask) -> KeyMask:
+    return same.tril(-1)
+
+
+def successors(keys: KeyMask) -> KeyMask:
+    return pad(keys[..., :-1], (1, 0))
+
+
+def previous_token(length: int) -> KeyMask:
+    return torch.ones(length - 1, dtype=torch.bool).diag(-1)[None]
+
+
+def attention_to(keys: KeyMask, queries: Bool[Tensor, "#batch query"] | None = None) -> Statistic:
+    """The attention summed over `keys`, by default at each query that has any."""
+    counted = keys.any(-1) if queries is None else queries
+    return lambda pattern: ((pattern * keys[:, None].to(pattern.device)).sum(-1), counted)
+
+
+def entropy(pattern: Pattern) -> tuple[Tensor, Tensor]:
+    return torch.special.entr(pattern).sum(-1), torch.ones(1, pattern.shape[2], dtype=torch.bool)
+
+
+def score_heads(model: Any, passes: Iterable[tuple[Tensor, Statistic]]) -> pd.DataFrame:
+    """Average a statistic over queries. Chance is what uniform causal attention would score."""
+    layers = range(model.cfg.n_layers)
+    scores, chance, counts = RunningMean(), RunningMean(), RunningMean()
+    for tokens, statistic in passes:
+        found: list[Tensor] = []
+
+        def keep(
+            pattern: Pattern, statistic: Statistic = statistic, found: list[Tensor] = found
+        ) -> None:
+            found.append(statistic(pattern.float())[0].cpu())
+
+        with hooked(model, {f"blocks.{layer}.attn.hook_pattern": keep for layer in layers}):
+            model(tokens)
+        uniform = torch.ones(1, 1, tokens.shape[1], tokens.shape[1]).tril()
+        at_chance, counted = statistic(uniform / uniform.sum(-1, keepdim=True))
+        counted = counted.cpu().expand(tokens.shape[:2])
+        scores.add((torch.stack(found, 1) * counted[:, None, None]).sum(-1))
+        chance.add((at_chance[:, 0] * counted).sum(-1))
+        counts.add(counted.sum(-1))
+    queries = counts.result().draws
+    table = head_table(Estimate(scores.result().draws / queries[:, None, None]))
+    return table.assign(chance=float(chance.result().draws[0] / queries[0]))
+
+
+def head_table(scores: Estimate) -> pd.DataFrame:
+    """A row for each head, from an estimate of shape [layer, head]."""
+    heads = pd.MultiIndex.from_product(map(range, scores.draws.shape[1:]), names=["layer", "head"])
+    return heads.to_frame(index=False).assign(**scores.columns("score"))

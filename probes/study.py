@@ -1,0 +1,134 @@
+"""An ablation study: a plan, and the table that it gives."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+import pandas as pd
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from mechicl.errors import NotApplicable
+from mechicl.evaluation import Test
+from mechicl.evaluation.bootstrap import Estimate
+from mechicl.evaluation.scoring import panel_of, score, summarise
+from mechicl.evaluation.suites import build_tests, key_tests
+from mechicl.files import read_toml
+from mechicl.model import Transformer
+from mechicl.model.tokens import TokenKind
+from mechicl.probes.ablation import MODES, Effects, Intervention, Mode, Sweep
+from mechicl.probes.circuits import with_clear_pattern, with_controls
+from mechicl.probes.heads import prefix_matching
+from mechicl.probes.hooks import PROMPTS
+from mechicl.probes.sites import Site, all_sites, head_site, parse_sites
+from mechicl.progress import Progress
+from mechicl.values import Value
+
+INDUCTION, BEST_MATCHING, RANDOM = "induction heads", "best prefix-matching head", "random heads"
+TRAINED = "trained so"
+
+
+class Plan(Value):
+    """Without `sites`, the standard study. An entry of `sites` may be a list, ablated together.
+
+    `beside` names runs that are scored whole on the same prompts, such as one trained without MLPs.
+    """
+
+    runs: tuple[str, ...] = ()
+    beside: tuple[str, ...] = ()
+    sites: tuple[str | tuple[str, ...], ...] = ()
+    replacements: Annotated[tuple[Mode, ...], Field(min_length=1)] = MODES
+    tokens: TokenKind = "all"
+    tests: tuple[str, ...] = ()
+    prompts: PositiveInt = PROMPTS
+    seed: NonNegativeInt = 0
+
+    @field_validator("runs", "beside", "sites", "replacements", "tests", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        return cls.parse(read_toml(path))
+
+
+class Row(NamedTuple):
+    """The error of a row is the mean over its `draws`, each a set of sites ablated together."""
+
+    group: str
+    site: str
+    draws: list[tuple[Site, ...]]
+
+
+def _rows(model: Transformer, plan: Plan) -> list[Row]:
+    if plan.sites:
+        chosen = dict.fromkeys(parse_sites(model, entry) for entry in plan.sites)
+        return [Row("chosen", "+".join(map(str, sites)), [sites]) for sites in chosen]
+    layers = {"all attention": all_sites(model, "attn"), "all MLPs": all_sites(model, "mlp")}
+    rows = [Row("whole", name, [tuple(sites)]) for name, sites in layers.items() if sites]
+    singles = sorted((site for sites in layers.values() for site in sites), key=lambda s: s.layer)
+    rows += [Row("layer", str(site), [(site,)]) for site in singles]
+    rows += [Row("head", str(site), [(site,)]) for site in all_sites(model, "head")]
+    return rows + _induction_rows(model, plan)
+
+
+def _induction_rows(model: Transformer, plan: Plan) -> list[Row]:
+    try:
+        scores = prefix_matching(model, prompts=plan.prompts, seed=plan.seed + 1)
+    except NotApplicable:
+        return []
+    clear, best = with_clear_pattern(scores), scores.loc[scores["score"].idxmax()]
+    top, controls = with_controls(
+        clear or [head_site(best["layer"], best["head"])], model.cfg.n_heads, plan.seed
+    )
+    rows = [Row("induction", INDUCTION, [tuple(clear)])] if len(clear) > len(top) else []
+    if top:
+        name = BEST_MATCHING if not clear else f"top {INDUCTION}" if rows else INDUCTION
+        rows += [Row("induction", name, [top]), Row("induction", RANDOM, controls)]
+    return rows
+
+
+def run_study(
+    plan: Plan, models: Mapping[str, Transformer], beside: Mapping[str, Transformer]
+) -> pd.DataFrame:
+    """A row for each run, test, site and replacement. All of a run's rows share their prompts."""
+    work = []
+    for name, model in models.items():
+        tests = (
+            build_tests(plan.tests, model.task, model.max_points)
+            if plan.tests
+            else key_tests(model.task)
+        )
+        sweep, rows = Sweep(model, seed=plan.seed), _rows(model, plan)
+        work += [(name, sweep, rows, test) for test in tests]
+    tables = []
+    with Progress("Ablating", len(work)) as progress:
+        for name, sweep, rows, test in progress.over(work):
+            table = _measure(plan, sweep, rows, test, beside)
+            table.insert(0, "test", test.name)
+            table.insert(0, "run", name)
+            tables.append(table)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _measure(
+    plan: Plan, sweep: Sweep, rows: list[Row], test: Test, beside: Mapping[str, Transformer]
+) -> pd.DataFrame:
+    cells = [(row, mode) for row in rows for mode in dict.fromkeys(plan.replacements)]
+    interventions = [
+        Intervention(sites, mode, plan.tokens) for row, mode in cells for sites in row.draws
+    ]
+    effects = sweep.errors(interventions, test, plan.prompts, plan.seed)
+    by_cell = effects.ablated.draws.split([len(row.draws) for row, _ in cells], dim=1)
+    errors = [draws.mean(1, keepdim=True) for draws in by_cell]
+    labels = [
+        (row.group, row.site, mode, "; ".join("+".join(map(str, d)) for d in row.draws))
+        for row, mode in cells
+    ]
+    table = pd.DataFrame(labels, columns=["group", "site", "replacement", "parts"])
+    if beside:
+        errors.append(summarise(score(panel_of(beside), test, plan.prompts, plan.seed), test).draws)
+        for name, other in beside.items():
+            table.loc[len(table)] = ("whole", f"{name} ({other.architecture.blocks})", TRAINED, "")
+    return table.join(Effects(effects.zero, effects.intact, Estimate(torch.cat(errors, 1))).table())

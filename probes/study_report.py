@@ -1,0 +1,174 @@
+"""The page of `mechicl ablate`, built from the study's table alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mechicl.errors import UserError
+from mechicl.files import write_atomically
+from mechicl.model import Transformer
+from mechicl.probes.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
+from mechicl.report import Page, Section, dots
+from mechicl.report.figures import LOG_FLOOR
+from mechicl.report.page import Document, provenance
+from mechicl.report.tables import cell_text, to_csv, to_json
+from mechicl.store import load
+
+# Replacements disagree on a site if one raises the error by this share of the zero predictor's,
+# and another by less than a third of that, with intervals that do not overlap.
+MATERIAL, FACTOR = 0.1, 3
+_GROUPS = {
+    "chosen": ("Chosen sites", ""),
+    "whole": (
+        "Attention against MLP",
+        "Removing a part afterwards is a different experiment from training without it.",
+    ),
+    "layer": ("By layer", ""),
+    "head": ("Every head", "Heads that stand in for each other can each look unimportant."),
+    "induction": (
+        "Induction heads against random heads",
+        "The control is the mean over random sets of as many other heads from the same layers.",
+    ),
+}
+_READING = (
+    "A dot is the error with that site replaced, and its bar the "
+    "paired 95% interval of the change. "
+    "The solid line is the intact model, and the dotted one the error of predicting 0."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class AblationReport(Document):
+    table: pd.DataFrame
+    page: Page
+
+    def html(self) -> str:
+        return self.page.html()
+
+    def save(self, path: str | Path) -> Path:
+        """The page, and its table beside it as NAME.table.csv and NAME.table.json."""
+        write_atomically(Path(path).with_suffix(".table.csv"), to_csv(self.table))
+        write_atomically(Path(path).with_suffix(".table.json"), to_json(self.table))
+        return super().save(path)
+
+
+def ablation_report(
+    model: Transformer | str | Path | None = None,
+    plan: Plan | str | Path | None = None,
+    device: torch.device | str = "cpu",
+) -> AblationReport:
+    """Study `model` and the plan's runs. `plan` may be the path of a TOML file."""
+    plan = plan if isinstance(plan, Plan) else Plan() if plan is None else Plan.read(plan)
+    given = [] if model is None else [model]
+    opened = (
+        m if isinstance(m, Transformer) else load(m, device=device) for m in (*given, *plan.runs)
+    )
+    models = {each.name: each for each in opened}
+    if not models:
+        raise UserError("Name a run to ablate, or list some under `runs` in the plan.")
+    beside = {name: load(name, device=device) for name in plan.beside}
+    table = run_study(plan, models, beside)
+    footer = provenance([*models.values(), *beside.values()]) | {"plan": plan.dump()}
+    title = f"Ablation report: {', '.join(models)}"
+    return AblationReport(table, Page(title, list(findings(table)), list(sections(table)), footer))
+
+
+def sections(table: pd.DataFrame) -> Iterator[Section]:
+    several = table["run"].nunique() > 1
+    for (run, group), rows in table.groupby(["run", "group"], sort=False):
+        title, remark = _GROUPS[group]
+        bounded = rows.assign(low=rows["intact"] + rows["low"], high=rows["intact"] + rows["high"])
+        figures = dots(bounded, "site", "error", "replacement", "test", log=True)
+        for figure, (_, panel) in zip(figures, rows.groupby("test", sort=False), strict=True):
+            ends = (
+                panel[["error", "intact", "zero"]].clip(lower=LOG_FLOOR).stack().agg(["min", "max"])
+            )
+            figure.update_xaxes(
+                minorloglabels="complete",
+                type="log",
+                dtick="D2" if ends["max"] < 100 * ends["min"] else 1,
+                tickformat="~g",
+                range=np.log10(ends * [0.6, 1.6]).tolist(),
+            )
+            for level, dash in (("intact", "solid"), ("zero", "dot")):
+                figure.add_vline(
+                    panel[level].iloc[0], line={"color": "#777777", "width": 1, "dash": dash}
+                )
+        parts = rows[["site", "parts"]].drop_duplicates() if group == "induction" else None
+        yield Section(
+            f"{title}: {run}" if several else title, f"{_READING} {remark}", figures, parts
+        )
+
+
+def findings(table: pd.DataFrame) -> Iterator[str]:
+    for run, rows in table.groupby("run", sort=False):
+        prefix = f"{run}: " * (table["run"].nunique() > 1)
+        yield from (prefix + sentence for sentence in _sentences(rows))
+
+
+def _sentences(rows: pd.DataFrame) -> Iterator[str]:
+    levels = rows.drop_duplicates("test")
+    yield "Intact, the error is {}.".format(
+        "; ".join(
+            f"{cell_text(r.intact)} on “{r.test}” ({cell_text(r.zero)} for predicting 0)"
+            for r in levels.itertuples()
+        )
+    )
+    first = rows[rows["test"] == rows["test"].iloc[0]]
+    mode = "mean" if (first["replacement"] == "mean").any() else first["replacement"].iloc[0]
+    main = first[first["replacement"].isin([mode, TRAINED])]
+
+    def listed(group: str) -> str:
+        chosen = main[main["group"] == group]
+        chosen = chosen.nlargest(3, "error") if group in ("head", "chosen") else chosen
+        return ", ".join(
+            f"{cell_text(r.error)} {'for' if r.replacement == TRAINED else 'without'} {r.site}"
+            + " (no clear change)" * (r.low <= 0 <= r.high)
+            for r in chosen.itertuples()
+        )
+
+    where = f"With {mode} replacement on “{first['test'].iloc[0]}”"
+    openings = {
+        "chosen": f"{where}, the error is",
+        "whole": f"{where}, the error is",
+        "head": "Among single heads, the largest errors are",
+    }
+    yield from (
+        f"{opening} {listed(group)}." for group, opening in openings.items() if listed(group)
+    )
+    sites = set(main["site"])
+    if BEST_MATCHING in sites:
+        yield f"No head matches prefixes clearly. The error is {listed('induction')}."
+    elif INDUCTION in sites:
+        names = main.loc[main["site"] == INDUCTION, "parts"].item()
+        control = "" if RANDOM in sites else " With one head in a layer, there is no control."
+        yield (
+            f"Prefixes are clearly matched by {names}. The error is {listed('induction')}.{control}"
+        )
+    yield from _disagreements(rows[rows["replacement"] != TRAINED])
+
+
+def _disagreements(rows: pd.DataFrame) -> Iterator[str]:
+    split = []
+    for (site, test), cells in rows.groupby(["site", "test"], sort=False):
+        least, most = cells.loc[cells["increase"].idxmin()], cells.loc[cells["increase"].idxmax()]
+        large = most["increase"] > max(MATERIAL * most["zero"], FACTOR * least["increase"])
+        if large and most["low"] > least["high"]:
+            split.append((site, test, least, most))
+    if split:
+        site, test, least, most = split[0]
+        names = list(dict.fromkeys(entry[0] for entry in split))
+        yield (
+            "The replacements disagree on "
+            f"{', '.join(names[:8])}{' and others' * (len(names) > 8)}. "
+            f"For {site} on “{test}”, the error is "
+            f"{cell_text(most['error'])} with {most['replacement']} "
+            f"and {cell_text(least['error'])} with {least['replacement']}. Report "
+            "the replacement with any such claim."
+        )
+    elif rows["replacement"].nunique() > 1:
+        yield "The replacements agree on which sites matter."

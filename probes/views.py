@@ -1,0 +1,262 @@
+"""How each probe's table is drawn and put into words."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechicl.probes.algorithms import preference_summary
+from mechicl.probes.boundaries import NO_BOUNDARY
+from mechicl.report.figures import COLOURS, curves, dots, heatmaps
+from mechicl.report.tables import cell_text as number
+
+Draw: TypeAlias = Callable[[pd.DataFrame], list[go.Figure]]
+
+
+def head_names(table: pd.DataFrame, prefix: str = "") -> pd.Series:
+    return "L" + table[f"{prefix}layer"].astype(str) + "H" + table[f"{prefix}head"].astype(str)
+
+
+def head_grid(table: pd.DataFrame) -> list[go.Figure]:
+    return heatmaps(table, "head", "layer", "score")
+
+
+def head_findings(table: pd.DataFrame) -> Iterator[str]:
+    top = table.nlargest(5, "score")
+    scores = ", ".join(
+        f"{name} {number(s)}" for name, s in zip(head_names(top), top["score"], strict=True)
+    )
+    yield f"The highest scores: {scores}." + (
+        f" Chance is {number(top['chance'].iloc[0])}." if "chance" in top else ""
+    )
+
+
+def between_heads(value: str) -> Draw:
+    def draw(table: pd.DataFrame) -> list[go.Figure]:
+        named = table.assign(sender=head_names(table, "from_"), receiver=head_names(table))
+        return heatmaps(named, "sender", "receiver", value, "kind")
+
+    return draw
+
+
+def patches(table: pd.DataFrame) -> list[go.Figure]:
+    if "position" in table and "head" in table:
+        return heatmaps(table.assign(head=head_names(table)), "token", "head", "recovered")
+    across = next(name for name in ("token", "head", "part") if name in table)
+    return heatmaps(table, across, "layer", "recovered")
+
+
+def induction_findings(table: pd.DataFrame) -> Iterator[str]:
+    if table.empty:
+        yield "No induction head was found."
+        return
+    for name, row in zip(head_names(table), table.itertuples(), strict=True):
+        yield (
+            f"{name} is an induction head (prefix matching {number(row.score)}), fed by "
+            f"{row.fed_by or 'no previous-token head'}."
+        )
+    yield (
+        f"Mean-ablating all of these takes the error from {number(row.error)} "
+        f"to {number(row.error_without_all)}."
+    )
+
+
+def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
+    names, row = head_names(table[table["in_circuit"]]), table.iloc[0]
+    yield (
+        f"{len(names)} of {len(table)} heads ({', '.join(names)}) keep {row['kept']:.1%} of the "
+        f"performance on fresh prompts (interval {row['low']:.1%} to {row['high']:.1%})."
+    )
+
+
+def linear_probes(table: pd.DataFrame) -> list[go.Figure]:
+    control = table.assign(r2=table["shuffled"], low=np.nan, fitted_to="shuffled targets")
+    both = pd.concat([table.assign(fitted_to="true targets"), control]).rename(columns={"r2": "R²"})
+    return curves(both, "blocks", "R²", "fitted_to", "target")
+
+
+def rankings(table: pd.DataFrame) -> list[go.Figure]:
+    return dots(table[table["rank"] <= 8], "candidate", "gap", facet="test", log=True)
+
+
+def response(table: pd.DataFrame) -> list[go.Figure]:
+    sign = np.sign(table["label"])
+    turned = table[["prediction", "low", "high"]].mul(sign, axis=0)
+    turned[["low", "high"]] = np.sort(turned[["low", "high"]], axis=1)
+    sizes = table.assign(**turned, label=table["label"].abs()).rename(
+        columns={"label": "size of the label"}
+    )
+    x, unbounded = (
+        "size of the label",
+        turned["prediction"].max() > sizes["size of the label"].max() / 10,
+    )
+    figures = curves(sizes, x, "prediction", facet="side", log_x=True, log_y=unbounded)
+    shades = {"accurate": COLOURS[2], "flat": COLOURS[4], "chaotic": COLOURS[1]}
+    for figure, (_, side) in zip(figures, sizes.groupby("side", sort=False), strict=True):
+        for index, (regime, rows) in enumerate(side[side["regime"].isin(shades)].groupby("regime")):
+            marker = {"color": shades[regime], "symbol": index, "size": 7}
+            figure.add_scatter(
+                x=rows[x], y=rows["prediction"], mode="markers", marker=marker, name=regime
+            )
+        ideal = side[x][side[x] <= 1.2 * side["high"].max()]
+        figure.add_scatter(
+            x=ideal, y=ideal, name="exact", mode="lines", line={"color": "#777777", "dash": "dot"}
+        )
+    return figures
+
+
+def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
+    for row in table.to_dict("records"):
+        if row["verdict"] == NO_BOUNDARY:
+            yield f"On the {row['side']} side, {NO_BOUNDARY}."
+            continue
+        plateau = (
+            f"α is {number(row['alpha'])}"
+            if np.isfinite(row["alpha"])
+            else "the plateau does not end"
+        )
+        sentence = (
+            f"On the {row['side']} side, B is {number(row['B'])} ({number(row['B_low'])} to "
+            f"{number(row['B_high'])}) and {plateau}."
+        )
+        if "largest_trained" in row:
+            sentence += (
+                f" Training labels reached {number(row['largest_trained'])}, and the final "
+                f"LayerNorm allows {number(row['layer_norm_bound'])}."
+            )
+        yield sentence
+
+
+def saturation_findings(table: pd.DataFrame) -> Iterator[str]:
+    means = table.groupby("frozen", sort=False)[["B", "accurate_to"]].mean()
+    for frozen, row in means.iterrows():
+        bound = NO_BOUNDARY if np.isnan(row["B"]) else f"B is {number(row['B'])}"
+        reach = (
+            "never accurate"
+            if np.isnan(row["accurate_to"])
+            else f"accurate up to {number(row['accurate_to'])}"
+        )
+        yield f"With {frozen} frozen, {bound}; predictions are {reach}."
+
+
+def _interval(row: pd.Series, name: str) -> str:
+    return f"{number(row[name])} ({number(row['low'])} to {number(row['high'])})"
+
+
+def nearest_findings(table: pd.DataFrame) -> Iterator[str]:
+    for _, row in table.iterrows():
+        verdict = "follows" if row["low"] > 0 else "does not clearly follow"
+        yield (
+            f"On “{row['test']}”, error {verdict} the distance to training sequences, given the "
+            f"labels' size: {_interval(row, 'correlation')}."
+        )
+
+
+def hole_findings(table: pd.DataFrame) -> Iterator[str]:
+    row = table[table["radius"] == 0.5].iloc[0]
+    yield (
+        "Halfway from the hole's centre, the pull towards its edge is "
+        f"{_interval(row, 'pull')}, where 1 is all the way."
+    )
+
+
+def context_findings(table: pd.DataFrame) -> Iterator[str]:
+    change = table.drop_duplicates("context").set_index("context")["change"].map(number)
+    yield (
+        f"Relative to y², shuffling the context moves the prediction by {change['shuffled']}, and "
+        f"keeping only its last 3 points by {change['only the last 3']}."
+    )
+    yield (
+        f"Nudging the first 3 labels moves it by {change['first 3 labels nudged']}, and the "
+        f"last 3 by {change['last 3 labels nudged']}."
+    )
+
+
+def step_findings(table: pd.DataFrame) -> Iterator[str]:
+    for method, rows in table.groupby("method", sort=False):
+        yield (
+            "Block by block, the read-out best matches "
+            f"{', '.join(map(str, rows['steps']))} steps of {method}."
+        )
+
+
+def preference_findings(table: pd.DataFrame) -> Iterator[str]:
+    for row in preference_summary(table).itertuples():
+        verdict = (
+            "which also has the lowest error"
+            if row.closest == row.lowest_error
+            else f"though {row.lowest_error} has the lowest error"
+        )
+        yield (
+            f"On {row.test}, with a long context, the model is closest to {row.closest}, {verdict}."
+        )
+
+
+def _late(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["k"] >= (table["k"].max() + 1) // 2]
+
+
+def _with_levels(table: pd.DataFrame, by: str, levels: dict[str, str]) -> pd.DataFrame:
+    """Add columns that hold reference levels as series of their own."""
+    lines = [
+        table.assign(**{by: name}, accuracy=table[column], low=np.nan)
+        for column, name in levels.items()
+    ]
+    return pd.concat([table, *lines])
+
+
+def reversed_findings(table: pd.DataFrame) -> Iterator[str]:
+    for words, rows in _late(table).groupby("words", sort=False):
+        means = rows.groupby("answer", sort=False)["accuracy"].mean()
+        yield (
+            f"{words}, over the later half of the prompt: "
+            + "; ".join(f"{a} {v:.2f}" for a, v in means.items())
+            + "."
+        )
+
+
+def synthetic(table: pd.DataFrame) -> list[go.Figure]:
+    levels = {"commonest_label": "commonest label so far", "chance": "chance"}
+    return curves(
+        _with_levels(table.assign(answer="model"), "answer", levels),
+        "k",
+        "accuracy",
+        "answer",
+        "task",
+    )
+
+
+def synthetic_findings(table: pd.DataFrame) -> Iterator[str]:
+    for task, row in _late(table).groupby("task").mean().iterrows():
+        yield (
+            f"On {task}, later accuracy is {row['accuracy']:.2f}. Chance is {row['chance']:.2f}, "
+            f"and the commonest label scores {row['commonest_label']:.2f}."
+        )
+
+
+def ambiguous(table: pd.DataFrame) -> list[go.Figure]:
+    table = table.assign(panel="labels by " + table["used"] + ", " + table["measure"]).sort_values(
+        "measure", kind="stable"
+    )
+    unused = (
+        table[table["used"] != table["scored"]]
+        .groupby(["panel", "k"], as_index=False)["chance"]
+        .mean()
+    )
+    level = unused.assign(scored="chance, if unused", accuracy=unused["chance"])
+    return curves(pd.concat([table, level]), "k", "accuracy", "scored", "panel")
+
+
+def ambiguous_findings(table: pd.DataFrame) -> Iterator[str]:
+    for (used, measure), rows in _late(table).groupby(["used", "measure"], sort=False):
+        own, other = (
+            rows[(rows["scored"] == used) == same][["accuracy", "chance"]].mean()
+            for same in (True, False)
+        )
+        yield (
+            f"Labels by {used}, {measure}: {own['accuracy']:.2f} on it (chance "
+            f"{own['chance']:.2f}), {other['accuracy']:.2f} on the others (chance "
+            f"{other['chance']:.2f})."
+        )

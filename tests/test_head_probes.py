@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import torch
+from conftest import random_model
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import Architecture, Transformer, UserError, probes
+from mechicl.model import initialise
+from mechicl.probes.catalog import HEAD_SCORES
+from mechicl.tasks import named_task
+from mechicl.tasks.distributions import word_table
+
+TASK = named_task("retrieval", dim=7, points=16)
+
+
+@pytest.fixture(scope="module")
+def planted():
+    """L0H1 copies each token to the next. L1H2 finds the query there, and copies that label."""
+    shape = Architecture(
+        layers=2,
+        heads=4,
+        width=53,
+        head_width=32,
+        blocks="attention-only",
+        layer_norm=False,
+        max_points=16,
+    )
+    model = Transformer(shape, TASK).requires_grad_(False)
+    token, previous, output, position = slice(0, 7), slice(7, 14), slice(14, 21), slice(21, 53)
+    first, second = (block.attn for block in model.blocks)
+    model.embed.W_E[:, token] = model.unembed.W_U[output] = torch.eye(7)
+    model.pos_embed.W_pos[:, position] = torch.eye(32)
+    first.W_Q[1, position], first.W_K[1, position] = 200 * torch.ones(31).diag(-1), torch.eye(32)
+    first.W_V[1, token, :7] = first.W_O[1, :7, previous] = torch.eye(7)
+    which_word = torch.linalg.pinv(word_table(7, torch.device("cpu"))[:5])
+    second.W_Q[2, token, :5], second.W_K[2, previous, :5] = 200 * which_word, which_word
+    second.b_Q[2, 5], second.W_K[2, 22::2, 5] = 8000, 1  # only y tokens are looked at
+    second.W_V[2, token, :7] = second.W_O[2, :7, output] = torch.eye(7)
+    return model
+
+
+def grid(table, column="score"):
+    return table.pivot(index="layer", columns="head", values=column).to_numpy()
+
+
+def only(layer, head):
+    return np.arange(8).reshape(2, 4) == 4 * layer + head
+
+
+def test_scores_single_out_the_planted_heads(planted):
+    for probe, place in [
+        (probes.prefix_matching, (1, 2)),
+        (probes.previous_token, (0, 1)),
+        (probes.y_share, (1, 2)),
+    ]:
+        table = probe(planted)
+        assert grid(table)[place] > (0.9 if probe is probes.y_share else 0.999)
+        assert grid(table)[1, 0] == pytest.approx(table["chance"][0])
+    np.testing.assert_allclose(grid(probes.copying(planted)), only(1, 2), atol=1e-3)
+    assert grid(probes.duplicate_token(planted))[1, 2] < 1e-3
+
+
+def test_the_finder_names_the_planted_circuit(planted):
+    (found,) = probes.induction_heads(planted).to_dict("records")
+    assert (found["layer"], found["head"], found["fed_by"]) == (1, 2, "L0H1")
+    assert found["error_without_all"] > 5 * found["error"]
+    circuit = probes.minimal_circuit(planted, prompts=64)
+    assert (grid(circuit, "in_circuit") == only(0, 1) | only(1, 2)).all()
+    assert circuit["kept"][0] == pytest.approx(1)
+
+
+def test_patching_finds_the_planted_paths(planted):
+    np.testing.assert_allclose(
+        grid(probes.activation_patching(planted), "recovered"), only(1, 2), atol=1e-2
+    )
+    clean = TASK.prompts(64)
+    other_inputs = TASK.prompts(64, seed=1).xs
+    other_inputs[:, -1] = clean.xs[:, -1]
+    paths = probes.path_patching(planted, (clean.xs, clean.ys), (other_inputs, clean.ys))
+    (path,) = paths[paths["recovered"].abs() > 1e-3].to_dict("records")
+    assert [path[key] for key in ("from_head", "head", "kind")] == [1, 2, "K"]
+    assert path["recovered"] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("task", [TASK, named_task("lines", points=12)], ids=["retrieval", "lines"])
+@pytest.mark.parametrize(
+    "name", [name for name in HEAD_SCORES if name not in ("copying", "head-ablation")]
+)
+def test_uniform_attention_scores_chance(name, task):
+    table = HEAD_SCORES[name](Transformer(Architecture(layers=1, width=8), task), prompts=16)
+    np.testing.assert_allclose(table["score"], table["chance"], rtol=1e-5)
+
+
+def test_prefix_matching_against_a_loop():
+    model = random_model(TASK)
+    p = TASK.prompts(5)
+    pattern = model.run_with_cache(model.to_tokens(p.xs, p.ys))[1]["pattern", 1][:, 0]
+    ours, uniform = [], []
+    for b, i in np.ndindex(5, 16):
+        if keys := [2 * j + 1 for j in range(i) if p.xs[b, j].equal(p.xs[b, i])]:
+            ours.append(pattern[b, 2 * i, keys].sum())
+            uniform.append(len(keys) / (2 * i + 1))
+    row = probes.prefix_matching(model, prompts=5).iloc[2]
+    assert (row["score"], row["chance"]) == pytest.approx(
+        (np.mean(ours), np.mean(uniform)), rel=1e-5
+    )
+
+
+def test_composition_against_dense_matrices():
+    model = random_model(layer_norm=False)
+    table = probes.composition(model).query("from_head == 1 and head == 0").set_index("kind")
+    ov, qk = model.OV.AB.detach(), model.QK.AB.detach()
+    for kind, reader in {"Q": qk[1, 0], "K": qk[1, 0].T, "V": ov[1, 0]}.items():
+        expected = (ov[0, 1] @ reader).norm() / (ov[0, 1].norm() * reader.norm())
+        assert table.loc[kind, "score"] == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_untrained_model_has_no_induction_head(seed):
+    model = initialise(Transformer(Architecture(layers=2), TASK), seed, gpt2=False)
+    assert probes.induction_heads(model, prompts=64).empty
+
+
+def test_the_bundled_model_retrieves_with_its_induction_heads():
+    model = mechicl.load("retrieval")
+    assert probes.prefix_matching(model)["score"].max() >= 0.7
+    table = probes.ablation_report(
+        model, probes.Plan(replacements="mean", tests="in-distribution", prompts=64)
+    ).table
+    errors = table.set_index("site")["error"]
+    assert errors["induction heads"] > 0.8
+    assert errors["random heads"] < 0.1
+
+
+def test_a_head_forms_over_the_snapshots():
+    result = probes.probe("prefix-matching", "retrieval", snapshots=True, prompts=16)
+    best = result.table.groupby("step")["score"].max()
+    assert best.iloc[0] < 0.2 < 0.7 < best.iloc[-1]
+    assert "Over training" in result.html()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"layer_norm": False},
+        {"blocks": "mlp-only"},
+        {"blocks": "attention-only"},
+        {"normalise_labels": True},
+    ],
+    ids=str,
+)
+def test_the_parts_sum_to_the_prediction(shape):
+    model = random_model(**shape)
+    p = model.task.prompts(4)
+    predicted = model.predict(p.xs, p.ys)
+    assert_close(sum(probes.contributions(model, p.xs, p.ys).values()), predicted)
+    assert_close(probes.layer_predictions(model, p.xs, p.ys)[-1], predicted)
+    assert probes.attribution(model, prompts=4)["share"].sum() == pytest.approx(1)
+
+
+def test_linear_probes_read_what_is_there_and_no_more():
+    table = probes.linear_probes(mechicl.load("lines")).query("target == 'w'")
+    assert table["r2"].iloc[0] < 0.02  # an input alone says nothing of the line
+    assert table["r2"].iloc[-1] > 0.8
+    assert table["shuffled"].max() < 0.15
+
+
+def test_head_probes_refuse_a_model_without_heads():
+    for probe in (
+        *HEAD_SCORES.values(),
+        probes.composition,
+        probes.induction_heads,
+        probes.path_patching,
+    ):
+        with pytest.raises(UserError, match="MLP-only"):
+            probe(random_model(blocks="mlp-only"))

@@ -1,0 +1,165 @@
+import copy
+import json
+from contextlib import suppress
+
+import pandas as pd
+import pytest
+import torch
+from conftest import TINY, random_model
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import UserError, probes
+from mechicl.errors import NotApplicable
+from mechicl.probes import ablate
+from mechicl.probes.ablation import MODES, REFERENCE_PROMPTS
+from mechicl.probes.study_report import findings
+from mechicl.seeding import Stream
+
+
+def test_zero_ablation_equals_zeroing_the_weights(model):
+    p, edited = model.task.prompts(5), copy.deepcopy(model).requires_grad_(False)
+    edited.blocks[1].attn.W_O[0] = edited.blocks[0].mlp.W_out[:] = edited.blocks[0].mlp.b_out[:] = 0
+    assert_close(
+        ablate(model, ["L1H0", "L0.mlp"], mode="zero").predict(p.xs, p.ys),
+        edited.predict(p.xs, p.ys),
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows"), [("all", slice(None)), ("x", slice(0, None, 2)), ("y", slice(1, None, 2))]
+)
+def test_means_are_by_position_on_separate_prompts(model, tokens, rows):
+    p, other = model.task.prompts(5), model.task.prompts(REFERENCE_PROMPTS, stream=Stream.REFERENCE)
+    mean = model.run_with_cache(model.to_tokens(other.xs, other.ys))[1]["z", 0].mean(0)
+
+    def replace(z, hook):
+        z[:, rows, 1] = mean[rows, 1]
+
+    with model.hooks([("blocks.0.attn.hook_z", replace)]):
+        expected = model.predict(p.xs, p.ys)
+    assert_close(ablate(model, "L0H1", "mean", tokens).predict(p.xs, p.ys), expected)
+
+
+def test_resampling_takes_whole_activations_from_many_other_prompts(model):
+    p, other = (
+        model.task.prompts(40),
+        model.task.prompts(REFERENCE_PROMPTS, stream=Stream.REFERENCE),
+    )
+    pool = model.run_with_cache(model.to_tokens(other.xs, other.ys))[1]["mlp_out", 0]
+    name = "blocks.0.hook_mlp_out"
+    taken = ablate(model, "L0.mlp", "resample").sweep.reference.donors(
+        {name}, model.to_tokens(p.xs, p.ys)
+    )[name]
+    distance, donor = (taken[:, None, 1:] - pool[:, 1:]).abs().amax((2, 3)).min(1)
+    assert distance.max() < 1e-4
+    assert len(donor.unique()) > 30
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_ablated_model_is_causal_and_independent_of_the_batch(model, mode):
+    ablated, p = ablate(model, "L0H1, L1.attn", mode), model.task.prompts(6)
+    whole = ablated.predict(p.xs, p.ys)
+    for k in (0, 1, 4):
+        ys = torch.cat([p.ys[3:, :k], p.ys[:3, k : k + 1]], dim=1)
+        assert_close(ablated.predict(p.xs[3:, : k + 1], ys), whole[3:, : k + 1])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sweep_equals_one_ablation_at_a_time(mode):
+    model = random_model(layers=3)
+    swept = probes.head_ablation(model, mode=mode, prompts=20)
+    alone = [ablate(model, f"L{layer}H{head}", mode) for layer in range(3) for head in range(2)]
+    table = mechicl.evaluate(alone, "in-distribution", prompts=20, by_length=False)
+    assert swept["error"].tolist() == pytest.approx(table["error"].tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize("by", ["head", "layer", "position", "head-position"])
+def test_patching_a_run_into_itself_changes_nothing(model, by):
+    p = model.task.prompts(3)
+    assert (
+        probes.activation_patching(model, (p.xs, p.ys), (p.xs, p.ys), by=by)["change"].max() < 1e-6
+    )
+    assert probes.path_patching(model, (p.xs, p.ys), (p.xs, p.ys))["change"].max() < 1e-6
+
+
+def test_patching_by_position_covers_every_token(model):
+    p = model.task.prompts(3)
+    ys = p.ys.clone()
+    ys[:, 4] += 1
+    table = probes.activation_patching(model, (p.xs, p.ys), (p.xs, ys), by="position").query(
+        "layer == 0"
+    )
+    assert table["recovered"].tolist() == pytest.approx(
+        [float(position == 9) for position in range(14)], abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", probes.PROBES)
+def test_a_probe_leaves_the_model_and_its_hooks_even_when_interrupted(tiny_run, name):
+    model, calls = tiny_run.model(), []
+    weights = copy.deepcopy(model.state_dict())
+
+    def interrupt(activation, hook):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+
+    model.add_hook("blocks.1.hook_resid_post", interrupt)
+    with suppress(KeyboardInterrupt, NotApplicable):
+        probes.probe(name, model, prompts=300)
+    hooks = {key: (len(p.fwd_hooks), len(p._forward_hooks)) for key, p in model.hook_dict.items()}
+    assert {key: count for key, count in hooks.items() if count != (0, 0)} == {
+        "blocks.1.hook_resid_post": (1, 1)
+    }
+    assert_close(model.state_dict(), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("site", "mode", "message"),
+    [
+        ("L2H0", "zero", "from L0H0 to L1H1"),
+        ("head 3", "zero", "Sites look like"),
+        ("L0H0", "zeros", "Did you mean 'zero'"),
+    ],
+)
+def test_unknown_sites_and_modes(model, site, mode, message):
+    with pytest.raises(UserError, match=message):
+        ablate(model, site, mode)
+
+
+def test_a_plan_repeats_exactly_and_sets_trained_runs_beside(cli, tiny_run, tmp_path):
+    mechicl.train("lines", "attention", TINY | {"model.blocks": "attention-only"}, device="cpu")
+    plan = (
+        f'runs = ["{tiny_run.folder}"]\nbeside = "attention"\nsites = ["L0.mlp", ["L0H1", '
+        '"L1H0"]]\ntests = ["garg"]\nprompts = 4\n'
+    )
+    (tmp_path / "plan.toml").write_text(plan)
+    for name in "ab":
+        cli("ablate", "--plan=plan.toml", f"--out={name}.html")
+    for suffix in ("html", "table.csv", "table.json"):
+        assert (tmp_path / f"a.{suffix}").read_bytes() == (tmp_path / f"b.{suffix}").read_bytes()
+    assert set(pd.read_csv("a.table.csv")["site"]) == {
+        "L0.mlp",
+        "L0H1+L1H0",
+        "attention (attention-only)",
+    }
+
+
+def test_the_default_report(cli, tiny_run):
+    rows = pd.DataFrame(json.loads(cli("ablate", tiny_run.folder, "--prompts=8", "--json")))
+    assert set(rows["group"]) == {"whole", "layer", "head", "induction"}
+    assert len(rows.query("group == 'head'")) == 8 * 3 * 3
+    assert ((rows["low"] <= rows["increase"]) & (rows["increase"] <= rows["high"])).all()
+
+
+@pytest.mark.parametrize(
+    ("with_mean", "sentence"), [(0.01, "disagree on L0H0"), (0.8, "replacements agree")]
+)
+def test_the_summary_says_when_replacements_disagree(with_mean, sentence):
+    table = pd.DataFrame({"replacement": ["zero", "mean"], "increase": [1.0, with_mean]})
+    table = table.assign(
+        run="r", test="t", group="head", site="L0H0", intact=0.0, zero=1.0, error=table["increase"]
+    )
+    table = table.assign(low=0.9 * table["increase"], high=1.1 * table["increase"])
+    assert sentence in list(findings(table))[-1]
