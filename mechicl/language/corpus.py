@@ -1,0 +1,94 @@
+"""Word pairs and sentences. Those that ship with mechicl are model-written and model-labelled."""
+
+import json
+import unicodedata
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from mechicl.delimited import parse_sheet
+from mechicl.errors import UserError, unknown
+from mechicl.files import read_text, read_toml
+
+DATA = Path(__file__).parent / "data"
+WORD_LISTS = ("antonyms", "country-capital", "english-french", "english-german")
+CRITERIA = ("sentiment", "type", "location")
+
+
+class Sentence(NamedTuple):
+    """`classes` holds its class, 0 to 2, under each of `CRITERIA`."""
+
+    text: str
+    classes: tuple[int, ...]
+
+
+def word_pairs(source: str | Path) -> list[tuple[str, str]]:
+    """A bundled list, a JSON list of {"input", "output"}, or a CSV with those columns.
+
+    An input that occurs again keeps its first output, so that a query never shows in its context.
+    """
+    path = DATA / f"{source}.csv" if source in WORD_LISTS else Path(source)
+    if not path.exists() and not path.suffix:
+        raise unknown("word list", str(source), WORD_LISTS)
+    rows = _json_rows(path) if path.suffix.lower() == ".json" else _csv_rows(path)
+    pairs: dict[str, str] = {}
+    for place, words in rows:
+        if not all(isinstance(word, str) and word.strip() for word in words):
+            raise UserError(f"{path}, {place}: input and output must both be text, got {words}.")
+        first, second = (
+            unicodedata.normalize("NFC", " ".join(str(word).split())) for word in words
+        )
+        pairs.setdefault(first, second)
+    return list(pairs.items())
+
+
+def _json_rows(path: Path) -> list[tuple[str, list[object]]]:
+    try:
+        entries = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+        raise UserError(f'{path} must hold a list of {{"input": ..., "output": ...}}.')
+    lowered = ({key.strip().lower(): value for key, value in entry.items()} for entry in entries)
+    return [(f"entry {n}", [e.get("input"), e.get("output")]) for n, e in enumerate(lowered, 1)]
+
+
+def _csv_rows(path: Path) -> list[tuple[str, list[object]]]:
+    names = ("input", "output")
+    sheet = parse_sheet(
+        read_text(path),
+        path,
+        lambda cells: set(names) <= set(cells),
+        "the columns input and output",
+    )
+    return [
+        (f"line {n}", [row[sheet.header.index(name)] for name in names]) for n, row in sheet.rows
+    ]
+
+
+def reverse(word: str) -> str:
+    """Letter by letter. An accent stays on its letter."""
+    letters: list[str] = []
+    for character in word:
+        if letters and unicodedata.category(character).startswith("M"):
+            letters[-1] += character
+        else:
+            letters.append(character)
+    return "".join(reversed(letters))
+
+
+def sentences() -> list[Sentence]:
+    """Every subject in every place with every outcome, so the 27 combinations are balanced."""
+    parts = read_toml(DATA / "sentences.toml")
+    options = [
+        [
+            (index, phrase)
+            for index, phrases in enumerate(parts[criterion].values())
+            for phrase in phrases
+        ]
+        for criterion in CRITERIA
+    ]
+    return [
+        Sentence(f"{subject} in {place} {outcome}.", (sentiment, kind, location))
+        for (sentiment, outcome), (kind, subject), (location, place) in product(*options)
+    ]

@@ -1,0 +1,185 @@
+import json
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+from conftest import save_language_model
+
+from mechicl import LanguageModel, UserError, probes
+from mechicl.language import answer
+from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
+from mechicl.probes import language_heads, language_tasks
+from mechicl.probes.ablation import Intervention, edits_for
+from mechicl.probes.hooks import hooked
+from mechicl.probes.language_tasks import best_mapping, few_shot
+from mechicl.probes.sites import head_site
+
+PAIRS = [("summer", "été"), ("hot", "cold"), ("Saudi Arabia", "Addis Ababa"), ("egg", "œuf")]
+
+
+@torch.no_grad()
+def by_plain_loop(model, pairs, candidate):
+    prompt = "".join(f"Q: {q}\nA: {a}\n\n" for q, a in pairs[:-1]) + f"Q: {pairs[-1][0]}\nA:"
+    prefix, whole = (
+        model.start + model.tokenizer.encode(t, add_special_tokens=False)
+        for t in (prompt, f"{prompt} {candidate}")
+    )
+    log_p = model.network(torch.tensor([whole])).logits[0, len(prefix) - 1 : -1].log_softmax(-1)
+    chosen = log_p[range(len(log_p)), whole[len(prefix) :]]
+    ranks = (log_p > chosen[:, None]).sum(1)
+    return (ranks == 0).float().mean(), (ranks < 5).float().mean(), chosen.sum()
+
+
+def check_against_the_loop(model):
+    prompts = [PAIRS, PAIRS[:0:-1]]  # of different lengths, so that one is padded
+    asked = [[[a, reverse(q), "x"] for q, a in pairs] for pairs in prompts]
+    answers = answer(model, [few_shot(model, *each) for each in zip(prompts, asked, strict=True)])
+    for pairs, candidates, ours in zip(prompts, asked, answers, strict=True):
+        expected = [
+            by_plain_loop(model, pairs[: k + 1], c)
+            for k in range(len(pairs))
+            for c in candidates[k]
+        ]
+        np.testing.assert_allclose(ours, expected, atol=2e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "start"), [("llama", True), ("llama", False), ("mistral", True), ("bloom", True)]
+)
+def test_one_pass_equals_a_prompt_at_a_time(tmp_path, family, start):
+    model = LanguageModel(save_language_model(tmp_path, family, start))
+    assert bool(model.start) == start
+    check_against_the_loop(model)
+
+
+def check_prefix_matching(name):
+    model, plain = LanguageModel(name), LanguageModel(name)
+    scores = []
+    for tokens in language_heads.repeated_tokens(model, 3, 0):
+        with torch.no_grad():
+            attention = torch.cat(plain.network(tokens[None], output_attentions=True).attentions)
+        scores.append(attention.diagonal(-49, 2, 3)[..., -50:].mean(-1))
+    ours = language_heads.prefix_matching(model, prompts=3)
+    np.testing.assert_allclose(ours["score"], torch.stack(scores).mean(0).flatten(), atol=2e-3)
+
+
+def test_head_scores_with_grouped_queries(tiny_language_model):
+    check_prefix_matching(tiny_language_model)
+
+
+def test_ablation_equals_zeroing_the_output_weights(tiny_language_model):
+    model, edited = LanguageModel(tiny_language_model), LanguageModel(tiny_language_model)
+    edited.network.model.layers[0].self_attn.o_proj.weight.data[:, 24:] = 0
+    script = [few_shot(model, PAIRS, [[a, q] for q, a in PAIRS])]
+    with hooked(model, edits_for(Intervention((head_site(0, 3),), "zero"), {})):
+        ablated = answer(model, script)
+    np.testing.assert_allclose(ablated, answer(edited, script), atol=1e-3)
+    assert not np.allclose(ablated, answer(model, script), atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["reversed-labels", "synthetic-words", "ambiguous-sentences"])
+def test_experiments_from_the_command_line(cli, tiny_language_model, tmp_path, name):
+    rows = json.loads(
+        cli(
+            "probe",
+            name,
+            tiny_language_model,
+            "--prompts=3",
+            "--set=examples=4",
+            "--json",
+            "--out=a.html",
+        )
+    )
+    assert {row["k"] for row in rows} == set(range(5))
+    assert all(0 <= row["low"] <= row["high"] <= 1 + 1e-9 for row in rows)
+    assert name in (tmp_path / "a.html").read_text()
+
+
+def test_synthetic_labels_are_a_function_of_the_word(tiny_language_model):
+    model = LanguageModel(tiny_language_model)
+    (script,), classes = language_tasks.synthetic_scripts(model, True, 29, 1, 0)
+    assert script.tokens[1:] == 3 * script.tokens[1:21]
+    asked = [script.questions[10 * k + c] for k, c in enumerate(classes[0])]
+    assert all([script.tokens[prefix]] == tokens for prefix, tokens in asked)
+
+
+def test_the_best_mapping_undoes_a_renaming_and_lifts_chance():
+    rng = torch.Generator().manual_seed(0)
+    classes, noise = torch.randint(3, (2, 12, 200), generator=rng)
+    mappings = torch.tensor(list(permutations(range(3))))
+    assert best_mapping(torch.eye(3)[(classes + 1) % 3], classes, mappings).mean() == 1
+    assert 0.45 < best_mapping(torch.eye(3)[noise], classes, mappings).mean() < 0.55
+
+
+def test_bundled_data():
+    assert all(len(word_pairs(name)) >= 100 for name in WORD_LISTS)
+    counts = Counter(sentence.classes for sentence in sentences())
+    assert (len(counts), len(set(counts.values()))) == (27, 1)
+    assert reverse("q\u0301ab") == "baq\u0301"
+
+
+def test_users_word_lists(tmp_path):
+    (tmp_path / "a.json").write_text(
+        json.dumps([{"input": "summer ", "output": "e\u0301te\u0301"}])
+    )
+    (tmp_path / "a.csv").write_text(
+        "Words\r\nOutput;Input\r\nété;summer\r\n\r\nother;summer\r\n", encoding="utf-8-sig"
+    )
+    assert word_pairs(tmp_path / "a.json") == word_pairs(tmp_path / "a.csv") == PAIRS[:1]
+    (tmp_path / "a.csv").write_text("input,output\na,\n")
+    with pytest.raises(UserError, match="line 2"):
+        word_pairs(tmp_path / "a.csv")
+
+
+def test_refusals(cli, tiny_language_model, tmp_path):
+    assert "at most 512" in cli(
+        "probe", "reversed-labels", tiny_language_model, "--set=examples=90", status=2
+    )
+    assert "Lower examples" in cli(
+        "probe", "reversed-labels", tiny_language_model, "--set=examples=900", status=2
+    )
+    assert "not a probe for language" in cli("probe", "boundary", tiny_language_model, status=2)
+    assert "no config.json" in cli("probe", "prefix-matching", "hf:./absent", status=2)
+    name = save_language_model(tmp_path / "custom")
+    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    (tmp_path / "custom/config.json").write_text(
+        json.dumps({"model_type": "custom", "auto_map": classes})
+    )
+    (tmp_path / "custom/code.py").write_text("open('executed', 'w')")
+    assert "never runs" in cli("probe", "prefix-matching", name, status=2)
+    assert not (tmp_path / "executed").exists()
+
+
+@pytest.mark.parametrize(
+    ("cause", "advice"), [("a gated repo", "accept its licence"), ("couldn't connect", "hf:FOLDER")]
+)
+def test_a_model_out_of_reach_gets_advice(monkeypatch, cause, advice):
+    def refuse(*_, **__):
+        raise OSError(cause)
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", refuse)
+    with pytest.raises(UserError, match=advice):
+        LanguageModel("hf:some/model")
+
+
+@pytest.mark.download
+def test_gpt2_has_the_known_heads():
+    model = LanguageModel("hf:openai-community/gpt2")
+
+    def top(name, count):
+        best = probes.probe(name, model).table.nlargest(count, "score")
+        return set(zip(best["layer"], best["head"], strict=True))
+
+    assert top("prefix-matching", 5) == {(5, 5), (6, 9), (5, 1), (7, 10), (7, 2)}
+    assert top("previous-token", 1) == {(4, 11)}
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
+)
+def test_real_models_agree_with_the_loop(name):
+    check_against_the_loop(LanguageModel(name))
+    check_prefix_matching(name)
