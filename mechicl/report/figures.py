@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from html import escape
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,12 @@ def _series(
 
 
 def _log_axis(log: bool, values: pd.Series) -> dict[str, Any]:
-    wide = values.max() > 100 * max(values.min(), LOG_FLOOR)
-    return {"type": "log", "nticks": 7} | ({} if wide else {"dtick": "D2"}) if log else {}
+    """A log axis if it is wanted and the values span a decade."""
+    if not (log and values.max() > 10 * max(values.min(), LOG_FLOOR)):
+        return {}
+    if values.max() > 100 * max(values.min(), LOG_FLOOR):
+        return {"type": "log", "dtick": 1}
+    return {"type": "log", "dtick": "D2", "tickformat": "~g", "minorloglabels": "complete"}
 
 
 def curves(
@@ -156,7 +161,11 @@ def heatmaps(
             hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.4g}}<extra></extra>",
             hoverongaps=False,
         )
+        # An odd step between ticks labels both x and y tokens.
         axis: Mapping[str, Any] = {"type": "category", "showgrid": False}
-        layout = {"xaxis": axis, "yaxis": {**axis, "autorange": "reversed"}}
+        layout = {
+            "xaxis": {**axis, "dtick": ceil(grid.shape[1] / 30) | 1},
+            "yaxis": {**axis, "autorange": "reversed"},
+        }
         figures.append(figure([trace], x, y, title, height=140 + 28 * min(len(grid), 24), **layout))
     return figures

@@ -6,14 +6,14 @@ import torch
 from mechicl.evaluation import Results
 from mechicl.evaluation.naim import TABLE_2
 from mechicl.model import Architecture, Transformer
-from mechicl.report.figures import LOG_FLOOR, curves
+from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section, provenance
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
 
 PUBLISHED = "published (Naim et al.)"
-_READING = f"Bands are 95% bootstrap intervals, and errors under {LOG_FLOOR:g} are drawn at it."
+_READING = "Bands are 95% bootstrap intervals, and errors too small to show lie along the bottom."
 
 
 def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
@@ -39,6 +39,8 @@ def _suite_sections(results: Results) -> list[Section]:
     for suite, rows in results.by_length.groupby("suite", sort=False):
         if "sigma" in rows and rows["sigma"].notna().all():
             by_sigma = results.summary[results.summary["suite"] == suite]
+            # The paper prints one decimal, so its zeros have no place on a log scale.
+            by_sigma = by_sigma[(by_sigma["predictor"] != PUBLISHED) | (by_sigma["error"] > 0)]
             figures = curves(by_sigma, "sigma", "error", "predictor", log_y=True)
             caption = "Squared error from the third point on, for lines with N(0, σ²) coefficients."
         else:

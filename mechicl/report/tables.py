@@ -27,7 +27,7 @@ def to_json(table: pd.DataFrame) -> str:
     return json.dumps([{key: finite(value) for key, value in row.items()} for row in records])
 
 
-def to_csv(table: pd.DataFrame) -> str:
+def to_csv(table: pd.DataFrame, digits: int | None = None) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(value: Any) -> Any:
@@ -37,4 +37,4 @@ def to_csv(table: pd.DataFrame) -> str:
 
     words = table.select_dtypes(exclude=["number", "bool"])
     safe = table.assign(**{name: words[name].map(inert) for name in words}).rename(columns=inert)
-    return safe.to_csv(index=False, lineterminator="\n")
+    return safe.to_csv(index=False, lineterminator="\n", float_format=digits and f"%.{digits}g")

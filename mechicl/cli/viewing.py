@@ -1,0 +1,50 @@
+"""`mechicl view`."""
+
+from typing import Annotated
+
+import typer
+
+from mechicl.cli.options import Device, PageOut, Plugins, Seed, Step
+from mechicl.errors import UserError
+
+
+def view(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN [OTHER]", help="With --out, also hf:NAME.")
+    ],
+    out: PageOut = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A language model's prompt. May be repeated.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default a free one.")] = 0,
+    step: Step = None,
+    seed: Seed = 0,
+    device: Device = None,
+    plugins: Plugins = None,
+) -> None:
+    """Explore attention in the browser, or with --out write one page to share."""
+    from mechicl.cli.output import note
+    from mechicl.hardware import pick_device
+    from mechicl.language import PREFIX, LanguageModel
+    from mechicl.store import load
+    from mechicl.viewer import attention_page
+
+    is_language, where = runs[0].startswith(PREFIX), pick_device(device)
+    if text and not is_language:
+        raise UserError("--text is for language models, named as hf:NAME.")
+    if out and len(runs) > 1:
+        raise UserError("A page shows one run. Leave out --out to compare two.")
+    if out:
+        model = LanguageModel(runs[0], where) if is_language else load(runs[0], step, where)
+        note(f"Page: {attention_page(model, text or (), seed).save(out)}")
+    elif is_language or step is not None:
+        raise UserError("A language model, or --step, needs --out FILE.html.")
+    else:
+        from mechicl.viewer.explorer import explorer, serve
+
+        server = serve(explorer(runs, where), port)
+        print(f"http://127.0.0.1:{server.port}/", flush=True)
+        note(
+            f"From elsewhere: ssh -L {server.port}:127.0.0.1:{server.port} THIS_HOST. Ctrl-C stops."
+        )
+        server.serve_forever()

@@ -1,0 +1,89 @@
+"""The attention on one prompt, packed for the browser (see assets/heads.js)."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechicl.language import LanguageModel
+from mechicl.model import Transformer
+from mechicl.model.tokens import interleave, token_names
+from mechicl.predictor import Inputs, Labels
+from mechicl.probes.hooks import hooked, measurement
+from mechicl.probes.sites import head_site
+
+CAPTION = (
+    "Each row is a query, and each column a key that it attends to. Darker is more attention, on a "
+    "square-root scale, and grey keys lie in the query's future. Click a head to open it."
+)
+_SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """`xs` is the input that each token belongs to, where tokens are (x, y) pairs."""
+
+    patterns: Float[Tensor, "layer head query key"]
+    tokens: list[str]
+    xs: list[float] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        layers, heads = self.patterns.shape[:2]
+        return [str(head_site(layer, head)) for layer in range(layers) for head in range(heads)]
+
+    @property
+    def size(self) -> int:
+        return len(self.names) * len(self.tokens) * (len(self.tokens) + 1) // 2
+
+    def packed(self, scores: dict[str, list[float]], compact: bool = False) -> dict[str, Any]:
+        """A weight takes two bytes, or with `compact` one, which is good to two decimals."""
+        weights = self.patterns[
+            :, :, *torch.tril_indices(len(self.tokens), len(self.tokens))
+        ].flatten()
+        peak = float(torch.cat([weights.abs(), torch.ones(1)]).max())
+        low, top = -1 if (weights < 0).any() else 0, 255 if compact else 65535
+        codes = ((weights.sign() * (weights.abs() / peak).sqrt() - low) / (1 - low) * top).round()
+        return {
+            "weights": b64encode(
+                codes.numpy().astype("u1" if compact else "<u2").tobytes()
+            ).decode(),
+            **{"peak": peak, "low": low, "top": top, "perLayer": self.patterns.shape[1]},
+            **{"names": self.names, "tokens": self.tokens, "xs": self.xs, "parts": []},
+            "kinds": [token[0] for token in self.tokens] if self.xs else None,
+            "scores": scores,
+            "sorts": list(scores),
+        }
+
+
+@measurement
+def _patterns(model: Transformer | LanguageModel, tokens: Tensor) -> Tensor:
+    names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
+    found: list[Tensor] = []
+    with hooked(model, {name: found.append for name in names if name in model.hook_dict}):
+        model(tokens)
+    length = tokens.shape[1]
+    return torch.cat(found).float().cpu() if found else torch.zeros(0, 0, length, length)
+
+
+def _value(numbers: Sequence[float]) -> str:
+    return f"{numbers[0]:.2f}" if len(numbers) == 1 else f"({numbers[0]:.2f}, …)"
+
+
+def prompt_scene(model: Transformer, xs: Inputs, ys: Labels) -> Scene:
+    """The first prompt of the batch."""
+    xs, ys = torch.as_tensor(xs)[:1], torch.as_tensor(ys)[:1]
+    patterns = _patterns(model, model.to_tokens(xs, ys))
+    values = [value for pair in zip(xs[0].tolist(), ys[0].tolist(), strict=True) for value in pair]
+    names = (name.translate(_SUBSCRIPTS) for name in token_names(xs.shape[1]))
+    tokens = [f"{name} = {_value(value)}" for name, value in zip(names, values, strict=True)]
+    return Scene(patterns, tokens, interleave(xs, xs)[0, :, 0].tolist())
+
+
+def token_scene(model: LanguageModel, tokens: list[int]) -> Scene:
+    words = [model.tokenizer.decode([token]).replace("\n", "↵") for token in tokens]
+    return Scene(_patterns(model, torch.tensor([tokens])), words)
