@@ -4,13 +4,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import estimators, training
+from benchmarks import estimators, language, pages, probing, training
 from mechicl.errors import look_up
 
 BENCHMARKS = {
     "lines": training.lines,
     "presets": training.presets,
     "estimators": estimators.estimators,
+    "heads": probing.heads,
+    "bank": probing.bank,
+    "pages": pages.pages,
+    "language": language.language,
 }
 
 chosen = [look_up("benchmark", name, BENCHMARKS) for name in sys.argv[1:] or BENCHMARKS]

@@ -40,5 +40,8 @@ def presets(folder: Path) -> Iterator[Row]:
             folder / name, "in-distribution", by_length=False, with_baselines=True
         )
         best = errors[1:].sort_values("error").iloc[0]
-        note = f"error {errors['error'][0]:.2g}; best baseline {best['error']:.2g} ({best['predictor']})"
+        note = (
+            f"error {errors['error'][0]:.2g}; best baseline "
+            f"{best['error']:.2g} ({best['predictor']})"
+        )
         yield Row(f"mechicl train {name}", elapsed, target="300 s", note=note)

@@ -9,13 +9,17 @@ if TYPE_CHECKING:
     from mechicl.api import train
     from mechicl.evaluation import evaluate, measure
     from mechicl.evaluation.prompt_file import predict_file
+    from mechicl.language import LanguageModel
     from mechicl.model import Architecture, Transformer
     from mechicl.store import Run, import_checkpoint, load, make_spec, open_run
     from mechicl.training import RunSpec
+    from mechicl.viewer import attention_page, show_attention
 
 # Imported on first use, so that `mechicl --help` does not wait for torch.
 _HOMES = {
     "train": "api",
+    "LanguageModel": "language",
+    **dict.fromkeys(["attention_page", "show_attention"], "viewer"),
     "predict_file": "evaluation.prompt_file",
     "RunSpec": "training",
     **dict.fromkeys(["evaluate", "measure"], "evaluation"),

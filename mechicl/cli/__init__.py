@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli import evaluating, listing, training
+from mechicl.cli import evaluating, listing, many, probing, training, viewing
 from mechicl.errors import UserError
 
 app = typer.Typer(
@@ -19,6 +19,11 @@ app = typer.Typer(
 app.command("train")(training.train)
 app.command("eval")(evaluating.evaluate)
 app.command("predict")(evaluating.predict)
+app.command("probe")(probing.probe)
+app.command("ablate")(probing.ablate)
+app.command("view")(viewing.view)
+app.command("reproduce")(many.reproduce)
+app.command("sweep")(many.sweep)
 app.command("import")(training.import_run)
 app.command("list")(listing.list_names)
 

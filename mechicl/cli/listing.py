@@ -21,6 +21,7 @@ def list_names(
     from mechicl.cli.output import show
     from mechicl.estimators import Estimator
     from mechicl.evaluation.suites import PROFILE, SUITES
+    from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
     from mechicl.store import PRESETS
     from mechicl.tasks import TASKS, FunctionClass, named_task
     from mechicl.training import RECIPES
@@ -32,6 +33,8 @@ def list_names(
         "functions": {name: _first_line(member) for name, member in FunctionClass.kinds.items()},
         "estimators": {name: _first_line(member) for name, member in Estimator.kinds.items()},
         "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in SUITES.items()},
+        "probes": {name: probe.summary for name, probe in PROBES.items()},
+        "language-probes": {name: probe.summary for name, probe in LANGUAGE_PROBES.items()},
         "runs": dict(_runs()),
     }
     chosen = {kind: look_up("kind", kind, tables)} if kind else tables

@@ -1,24 +1,17 @@
 """Options that mean the same in every command."""
 
-import runpy
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mechicl import plugins
 from mechicl.errors import UserError
 
 
 def _load_plugins(paths: list[Path] | None) -> None:
     for path in paths or []:
-        if not path.is_file():
-            raise UserError(f"There is no plugin file {path}.")
-        sys.path.append(str(path.parent))
-        try:
-            runpy.run_path(str(path), run_name=path.stem)
-        except Exception as error:
-            raise UserError(f"The plugin {path} failed: {type(error).__name__}: {error}") from error
+        plugins.load(path)
 
 
 def _check_page(path: Path | None) -> Path | None:
@@ -55,3 +48,13 @@ PageOut = Annotated[
 ]
 PromptCount = Annotated[int, typer.Option("--prompts", min=1, help="Prompts for each test.")]
 Seed = Annotated[int, typer.Option(min=0, help="Which test prompts to draw.")]
+Step = Annotated[int | None, typer.Option(min=0, help="Use the snapshot at this step.")]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Jobs at once. By default, one for each GPU or core.")
+]
+Slurm = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE", help="Run on Slurm, as in --slurm partition=gpu --slurm gpus=1."
+    ),
+]

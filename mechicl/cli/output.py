@@ -8,7 +8,8 @@ from mechicl.report.tables import cell_text, to_csv, to_json
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    if message:
+        print(message, file=sys.stderr)
 
 
 def show(

@@ -1,0 +1,79 @@
+"""An experiment, as a value: its runs, how they are measured, how that is drawn, and its claims."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+
+from mechicl.evaluation import Test, measure
+from mechicl.experiments.claims import Claim
+from mechicl.experiments.scales import Scale
+from mechicl.model import Transformer
+from mechicl.tasks import Task
+from mechicl.training import RunSpec
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a study works with: each named model's seeds, trained."""
+
+    models: Mapping[str, Sequence[Transformer]]
+    scale: Scale
+    device: torch.device
+
+    @property
+    def task(self) -> Task:
+        return next(iter(self.models.values()))[0].task
+
+    def each(self, study: Callable[[Transformer], pd.DataFrame]) -> pd.DataFrame:
+        """`study` on every model, in one table that gains the columns `model` and `seed`."""
+        tables = [
+            study(model).assign(model=name, seed=seed)
+            for name, seeds in self.models.items()
+            for seed, model in enumerate(seeds)
+        ]
+        return pd.concat(tables, ignore_index=True)
+
+    def by_length(
+        self, predictor: Any, tests: Sequence[str | Test], **options: Any
+    ) -> pd.DataFrame:
+        """Error by context length. `late` is its mean over the later half of the prompt."""
+        options.setdefault("prompts", self.scale.prompts)
+        results = measure(predictor, tests, **options)
+        late = results.summary.rename(
+            columns={"error": "late", "low": "late_low", "high": "late_high"}
+        )
+        table = results.by_length[["test", "k", "error", "low", "high"]]
+        return table.merge(late[["test", "late", "late_low", "late_high"]])
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`view` and the claims see only the table, so a report rebuilds without a model.
+
+    Experiments with the same `table` name share one study. By default it is their `id`.
+    """
+
+    id: str
+    title: str
+    study: Callable[[Bench], pd.DataFrame]
+    view: Callable[[pd.DataFrame], list[go.Figure]]
+    runs: Callable[[Scale], Mapping[str, Sequence[RunSpec]]] = lambda _: {}
+    claims: Sequence[Claim] = ()
+    caption: str = ""
+    published: pd.DataFrame | None = None
+    deviations: str = ""
+    table: str = ""
+
+
+def over_seeds(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    """For drawing: the mean over seeds, with a band that covers every seed's interval."""
+    how = {
+        name: {"low": "min", "high": "max"}.get(name, "mean")
+        for name in table.select_dtypes("number")
+        if name not in keys
+    }
+    return table.groupby(list(keys), sort=False).agg(how).reset_index()

@@ -1,0 +1,130 @@
+"""Garg et al.'s results, which both papers build on."""
+
+from functools import partial
+
+import pandas as pd
+
+from mechicl.experiments.claims import NEAR_ZERO, Claim, all_of, below, span
+from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.scales import Scale
+from mechicl.experiments.wang_models import BY_LENGTH, draw, late
+from mechicl.tasks import Task
+from mechicl.training import RunSpec
+
+_DEVIATIONS = (
+    "On a laptop: 4 layers of width 64, 5 dimensions, 31 points and one seed. "
+    "Sparse functions then have 2 active weights."
+)
+
+
+def _linear(scale: Scale, **settings: object) -> list[RunSpec]:
+    return scale.wang("linear", {"task.points": scale.pick(8, 31, 41)} | settings)
+
+
+def _beside_baselines(bench: Bench, suite: str) -> pd.DataFrame:
+    def name_test(table: pd.DataFrame, task: Task) -> pd.DataFrame:
+        return table.assign(test=task.function.kind) if suite == "in-distribution" else table
+
+    tables = [
+        bench.each(lambda model: name_test(bench.by_length(model, [suite]), model.task)).assign(
+            model="transformer"
+        )
+    ]
+    for task in (seeds[0].task for seeds in bench.models.values()):
+        for name in ("least-squares", "nearest-neighbours"):
+            tables.append(
+                name_test(bench.by_length(name, [suite], task=task), task).assign(
+                    model=name, seed=0
+                )
+            )
+    return pd.concat(tables).assign(dim=bench.task.dim)
+
+
+EXPERIMENTS = [
+    Experiment(
+        "garg-classes",
+        "Four function classes, in distribution",
+        partial(_beside_baselines, suite="in-distribution"),
+        partial(draw, log_y=True),
+        lambda s: {
+            "linear": _linear(s),
+            "sparse": _linear(s, task="sparse", **{"task.function.active": s.pick(2, 2, 3)}),
+            "tree": s.wang("relu-net", {"task": "tree"}),
+            "relu-net": s.wang("relu-net"),
+        },
+        [
+            Claim(
+                "On linear functions, the error is near 0 by 2d examples.",
+                lambda t: below(
+                    span(t, model="transformer", test="linear", k=2 * t["dim"].iloc[0]), NEAR_ZERO
+                ),
+            ),
+            Claim(
+                "On sparse functions, the model beats least squares before d examples.",
+                lambda t: below(
+                    *(
+                        span(t, model=m, test="sparse", k=int(0.75 * t["dim"].iloc[0]))
+                        for m in ("transformer", "least-squares")
+                    )
+                ),
+            ),
+            Claim(
+                "On trees and networks, it beats three nearest neighbours.",
+                lambda t: all_of(
+                    below(late(t, "transformer", c), late(t, "nearest-neighbours", c))
+                    for c in ("tree", "relu-net")
+                ),
+            ),
+        ],
+        BY_LENGTH,
+        pd.DataFrame(
+            [
+                ("linear", 20, 0.02),
+                ("linear", 40, 0.0006),
+                ("sparse", 5, 0.58),
+                ("sparse", 10, 0.09),
+                ("tree", 100, 0.12),
+                ("relu-net", 100, 0.17),
+            ],
+            columns=["class", "examples", "error"],
+        ),
+        _DEVIATIONS,
+    ),
+    Experiment(
+        "garg-shifts",
+        "A linear model under shifted prompts",
+        partial(_beside_baselines, suite="garg"),
+        partial(draw, log_y=True),
+        lambda s: {"linear": _linear(s)},
+        [
+            Claim(
+                "With the context in one quadrant, the error stays near 0.",
+                lambda t: below(late(t, "transformer", "random quadrants"), NEAR_ZERO),
+            ),
+            Claim(
+                "Scaling the inputs by 3 hurts more than by 2, and by 1/3 more than by 1/2.",
+                lambda t: all_of(
+                    below(
+                        late(t, "transformer", f"inputs x {a}"),
+                        late(t, "transformer", f"inputs x {b}"),
+                    )
+                    for a, b in (("2", "3"), ("1/2", "1/3"))
+                ),
+            ),
+        ],
+        BY_LENGTH,
+        pd.DataFrame(
+            {
+                "shift": [
+                    "random quadrants",
+                    "inputs x 1/3",
+                    "inputs x 1/2",
+                    "inputs x 2",
+                    "inputs x 3",
+                ],
+                "error at 40 examples": [0.004, 0.30, 0.013, 0.043, 0.58],
+            }
+        ),
+        _DEVIATIONS,
+    ),
+]

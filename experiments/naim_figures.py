@@ -1,0 +1,230 @@
+"""Naim et al.'s pictures of single functions: where predictions flatten, and where they break."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+
+from mechicl.evaluation.bootstrap import mean_of
+from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, similar, span
+from mechicl.experiments.experiment import Bench, Experiment, over_seeds
+from mechicl.experiments.naim_tables import DEVIATIONS, SIZES, model
+from mechicl.model import Transformer
+from mechicl.report import curves
+from mechicl.tasks import Distribution, Uniform
+
+_GRAPH = "The mean prediction at each x, over contexts from that line, beside the line itself."
+_ALONG = "The mean absolute miss at each context length."
+
+
+def _graphs(
+    bench: Bench, lines: Sequence[tuple[float, float, Distribution | None]]
+) -> pd.DataFrame:
+    """Each line is a slope, an intercept, and its inputs if they are not those of training."""
+
+    def graph(
+        trained: Transformer, slope: float, intercept: float, inputs: Distribution | None
+    ) -> pd.DataFrame:
+        contexts = (
+            trained.task.replace(inputs=inputs or trained.task.inputs)
+            .prompts(bench.scale.pick(4, 32, 64))
+            .xs
+        )
+        grid = torch.linspace(float(contexts.min()), float(contexts.max()), 41)
+        xs = contexts[:, None].repeat(1, len(grid), 1, 1)
+        xs[:, :, -1, 0] = grid
+        xs = xs.flatten(0, 1)
+        predicted = trained.predict(xs, slope * xs + intercept)[:, -1, 0].unflatten(
+            0, (len(contexts), -1)
+        )
+        name = f"f(x) = {slope:g}x" + f" + {intercept:g}" * bool(intercept)
+        columns = {"line": name, "x": grid.numpy(), "truth": (slope * grid + intercept).numpy()}
+        return pd.DataFrame(columns | mean_of(predicted).columns("prediction"))
+
+    return bench.each(lambda trained: pd.concat(graph(trained, *line) for line in lines))
+
+
+def _draw_graphs(table: pd.DataFrame) -> list[go.Figure]:
+    means = over_seeds(table, "line", "model", "x")
+    truth = means.drop_duplicates(["line", "x"]).assign(
+        model="the line", prediction=lambda t: t["truth"], low=np.nan
+    )
+    return curves(pd.concat([means, truth]), "x", "prediction", "model", "line")
+
+
+def _level(table: pd.DataFrame, start: float, end: float = np.inf, **where: object) -> Span:
+    """The mean prediction where the line's value is between `start` and `end`."""
+    return span(table[table["truth"].between(start, end)], "prediction", **where)
+
+
+def _flat_near_30(table: pd.DataFrame, line: str) -> Verdict:
+    return all_of(
+        similar(_level(table, 40, line=line, model=name), Span(30, 30))
+        for name in table["model"].unique()
+    )
+
+
+def _tracks(table: pd.DataFrame) -> Verdict:
+    near = table[(table["line"] == "f(x) = 10x") & table["truth"].between(1, 9)]
+    return similar(_level(near, 1), Span(near["truth"].mean(), near["truth"].mean()))
+
+
+def _along_the_prompt(bench: Bench, slope: float, intercept: float, points: float) -> pd.DataFrame:
+    """`points` is the prompt's length, relative to that of training."""
+
+    def misses(trained: Transformer) -> pd.DataFrame:
+        xs = (
+            trained.task.replace(points=int(points * trained.task.points))
+            .prompts(bench.scale.prompts // 4)
+            .xs
+        )
+        ys, k = slope * xs + intercept, np.arange(xs.shape[1])
+        columns = {
+            "k": k,
+            "past_training": k >= trained.task.points,
+            "later": k >= trained.task.points // 2,
+        }
+        return pd.DataFrame(
+            columns | mean_of((trained.predict(xs, ys) - ys).abs()[..., 0]).columns("miss")
+        )
+
+    return bench.each(misses)
+
+
+def _draw_along(table: pd.DataFrame) -> list[go.Figure]:
+    return curves(over_seeds(table, "model", "k"), "k", "miss", "model", log_y=True)
+
+
+def _degrades(table: pd.DataFrame, name: str) -> Verdict:
+    within, past = (
+        span(table, "miss", model=name, later=True, past_training=flag) for flag in (False, True)
+    )
+    return below(within.times(2), past)
+
+
+EXPERIMENTS = [
+    Experiment(
+        "naim-fig-2",
+        "Predictions for large inputs and for a steep line",
+        partial(_graphs, lines=[(1, 0, Uniform(low=100, high=101)), (10, 0, None)]),
+        _draw_graphs,
+        lambda s: {"12L8AH": model(s, SIZES["12L8AH"])},
+        [
+            Claim("On f(x) = 10x, predictions are close where f(x) is within 9.", _tracks),
+            Claim(
+                "On f(x) = 10x, they stay under 20 where f(x) is over 25.",
+                lambda t: below(_level(t, 25, line="f(x) = 10x"), 20),
+            ),
+            Claim(
+                "On f(x) = x with x near 100, they are not half way there.",
+                lambda t: below(_level(t, 99, line="f(x) = 1x"), 50),
+            ),
+        ],
+        _GRAPH,
+        deviations=f"The paper's third panel is a zoom into its second. {DEVIATIONS}",
+    ),
+    Experiment(
+        "naim-fig-4",
+        "f(x) = 30x + 30 along the prompt",
+        partial(_along_the_prompt, slope=30, intercept=30, points=1),
+        _draw_along,
+        lambda s: {"12L8AH": model(s, SIZES["12L8AH"])},
+        [
+            Claim(
+                "More examples do not bring predictions to the line (a miss over 5).",
+                lambda t: below(5, span(t, "miss", later=True)),
+            )
+        ],
+        _ALONG,
+        deviations=DEVIATIONS,
+    ),
+    Experiment(
+        "naim-fig-5",
+        "Boundary values after training on U(-5, 5)",
+        partial(_graphs, lines=[(9, 0, None), (40, 40, None)]),
+        _draw_graphs,
+        lambda s: {"12L8AH": model(s, SIZES["12L8AH"], "U")},
+        [
+            Claim(
+                "On f(x) = 9x, predictions flatten near 30.",
+                partial(_flat_near_30, line="f(x) = 9x"),
+            )
+        ],
+        _GRAPH,
+        pd.DataFrame({"model": ["12L8AH"], "boundary": [30]}),
+        DEVIATIONS,
+    ),
+    Experiment(
+        "naim-fig-6",
+        "Boundary values of smaller models trained on U(-5, 5)",
+        partial(_graphs, lines=[(9.4, 0, None)]),
+        _draw_graphs,
+        lambda s: {name: model(s, SIZES[name], "U") for name in ("3L4AH", "6L4AH")},
+        [Claim("Both models flatten near 30.", partial(_flat_near_30, line="f(x) = 9.4x"))],
+        _GRAPH,
+        deviations=DEVIATIONS,
+    ),
+    Experiment(
+        "naim-fig-7",
+        "Boundary values by model size",
+        partial(_graphs, lines=[(10, 0, None)]),
+        _draw_graphs,
+        lambda s: {name: model(s, SIZES[name]) for name in ("6L4AH", "12L8AH")},
+        [
+            Claim(
+                "The larger model flattens higher.",
+                lambda t: below(_level(t, 15, model="6L4AH"), _level(t, 15, model="12L8AH")),
+            )
+        ],
+        _GRAPH,
+        pd.DataFrame({"model": ["6L4AH", "12L8AH"], "boundary": [12, 13.7]}),
+        DEVIATIONS,
+    ),
+    Experiment(
+        "naim-fig-8",
+        "Boundary values of an attention-only model",
+        partial(_graphs, lines=[(12, 0, None)]),
+        _draw_graphs,
+        lambda s: {"2AL32AH": model(s, (2, 32, 256), "N", "attention-only")},
+        [
+            Claim(
+                "On f(x) = 12x, predictions stay under 20 where f(x) is over 25.",
+                lambda t: below(_level(t, 25), 20),
+            )
+        ],
+        _GRAPH,
+        deviations=DEVIATIONS,
+    ),
+    Experiment(
+        "naim-fig-9",
+        "f(x) = x on prompts longer than those of training",
+        partial(_along_the_prompt, slope=1, intercept=0, points=2.4),
+        _draw_along,
+        lambda s: {
+            "12L8AH": model(s, SIZES["12L8AH"], "U"),
+            "3L4AH": model(s, SIZES["3L4AH"], "U"),
+            "3L4AH, rotary": [
+                run.replace(model=run.model.replace(positions="rotary"))
+                for run in model(s, SIZES["3L4AH"], "U")
+            ],
+        },
+        [
+            Claim(
+                "Past the training length, the miss at least doubles.",
+                partial(_degrades, name="12L8AH"),
+            ),
+            Claim(
+                "It does so without learned positions too (not the paper's claim).",
+                partial(_degrades, name="3L4AH, rotary"),
+            ),
+        ],
+        _ALONG,
+        deviations=(
+            "The fast recipe starts position vectors as sinusoids, so "
+            f"untrained ones are not noise. {DEVIATIONS}"
+        ),
+    ),
+]

@@ -1,0 +1,154 @@
+"""Running experiments: train what they name, measure, judge, and write the site."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from mechicl import plugins
+from mechicl.errors import UserError, look_up
+from mechicl.experiments import (
+    garg,
+    mechanisms,
+    naim_figures,
+    naim_tables,
+    wang_language,
+    wang_models,
+    wang_theory,
+)
+from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.scales import Scale
+from mechicl.experiments.site import judge, site
+from mechicl.files import write_atomically
+from mechicl.report.tables import to_csv
+from mechicl.scheduling import Failures, Job, Scheduler
+from mechicl.store import load
+from mechicl.store.run import checksum
+from mechicl.training import RunSpec
+
+
+def _reading_order(experiment: Experiment) -> list[str]:
+    return [part.zfill(3) for part in re.split(r"(\d+)", experiment.id)]
+
+
+_PAPERS = (naim_tables, naim_figures, wang_models, wang_theory, wang_language)
+_ORDERED = sorted((each for module in _PAPERS for each in module.EXPERIMENTS), key=_reading_order)
+CATALOG = {each.id: each for each in (*_ORDERED, *garg.EXPERIMENTS, *mechanisms.EXPERIMENTS)}
+
+
+def _named(name: str) -> list[Experiment]:
+    """An id, a prefix such as `naim`, or a Python file that defines a list EXPERIMENTS."""
+    if not name.endswith(".py"):
+        family = [each for each in CATALOG.values() if each.id.startswith(f"{name}-")]
+        return family if family and name not in CATALOG else [look_up("experiment", name, CATALOG)]
+    found = plugins.load(name).get("EXPERIMENTS")
+    if not (
+        isinstance(found, list | tuple) and all(isinstance(each, Experiment) for each in found)
+    ):
+        raise UserError(f"{name} must define EXPERIMENTS, a list of Experiment values.")
+    for each in found:
+        if each.id in CATALOG or not re.fullmatch(r"\w[\w.-]*", each.table or each.id):
+            raise UserError(f"{name}: the id {each.id!r} is taken, or cannot name a file.")
+    return list(found)
+
+
+class Reproduction:
+    def __init__(self, names: Sequence[str], scale: Scale, scheduler: Scheduler) -> None:
+        self.scale, self.scheduler = scale, scheduler
+        self.folder = scheduler.folder / (
+            scale.name + f"-{scale.recipe}" * (scale.recipe != "fast")
+        )
+        self.sources = {each.id: name for name in names or CATALOG for each in _named(name)}
+        self.experiments = list(
+            {each.id: each for name in names or CATALOG for each in _named(name)}.values()
+        )
+
+    def listing(self) -> pd.DataFrame:
+        rows = [(each.id, each.title, len(each.claims)) for each in self.experiments]
+        return pd.DataFrame(rows, columns=["id", "title", "claims"])
+
+    def specs(self, *experiments: Experiment) -> list[RunSpec]:
+        chosen = experiments or self.experiments
+        return [
+            spec for each in chosen for seeds in each.runs(self.scale).values() for spec in seeds
+        ]
+
+    def _table_path(self, experiment: Experiment) -> Path:
+        return self.folder.absolute() / "tables" / f"{experiment.table or experiment.id}.csv"
+
+    def _inputs(self, experiment: Experiment) -> str:
+        """A digest of what a table was made from. A table whose digest differs is made again."""
+        source = self.sources[experiment.id]
+        code = checksum(Path(source).read_bytes()) if source.endswith(".py") else version("mechicl")
+        runs = [spec.settings() for spec in self.specs(experiment)]
+        return checksum({"scale": asdict(self.scale), "runs": runs, "code": code})
+
+    def run(self) -> tuple[pd.DataFrame, Failures]:
+        """The verdicts, and what failed. The site is `index.html` in `self.folder`."""
+        pending = {}
+        for each in self.experiments:
+            path = self._table_path(each)
+            stamp = path.with_suffix(".inputs")
+            if not (
+                path.exists()
+                and stamp.exists()
+                and stamp.read_text() == self._inputs(each) + checksum(path.read_bytes())
+            ):
+                pending[path] = each
+        failures = self.scheduler.train(
+            [spec for each in pending.values() for spec in self.specs(each)]
+        )
+        jobs = []
+        for path, each in pending.items():
+            folders = {
+                name: [self.scheduler.folder_of(spec) for spec in seeds]
+                for name, seeds in each.runs(self.scale).items()
+            }
+            if any(str(folder) in failures for seeds in folders.values() for folder in seeds):
+                failures[path.stem] = "One of its runs failed."
+            else:
+                work = partial(
+                    _study,
+                    self.sources[each.id],
+                    each.id,
+                    self.scale,
+                    folders,
+                    path,
+                    self._inputs(each),
+                )
+                jobs.append(Job((path.stem,), work))
+        failures |= self.scheduler.run("Measuring", jobs)
+        paths = {each.id: self._table_path(each) for each in self.experiments}
+        tables = {
+            name: pd.read_csv(path) for name, path in paths.items() if path.stem not in failures
+        }
+        verdicts = judge(self.experiments, tables, self.scale, failures)
+        write_atomically(self.folder / "verdicts.csv", to_csv(verdicts))
+        site(self.experiments, tables, verdicts, self.scale, failures).save(
+            self.folder / "index.html"
+        )
+        return verdicts, failures
+
+
+def _study(
+    source: str,
+    name: str,
+    scale: Scale,
+    folders: dict[str, list[Path]],
+    path: Path,
+    inputs: str,
+    device: torch.device,
+) -> Failures:
+    experiment = next(each for each in _named(source) if each.id == name)
+    models = {
+        label: [load(folder, device=device) for folder in seeds] for label, seeds in folders.items()
+    }
+    content = to_csv(experiment.study(Bench(models, scale, device)), digits=5).encode()
+    write_atomically(path, content)
+    write_atomically(path.with_suffix(".inputs"), inputs + checksum(content))
+    return {}

@@ -1,0 +1,154 @@
+"""Wang et al.'s closed-form posterior: which component of the prior a context selects."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+
+from mechicl.estimators import MixturePosterior
+from mechicl.evaluation.bootstrap import mean_of
+from mechicl.experiments.claims import Claim, Verdict, all_of, below, span
+from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.report import curves
+from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Prompts, ReluNet, Task
+from mechicl.tasks.catalog import CORNERS
+
+DELTAS = {"1/81": 1 / 81, "1/9": 1 / 9, "1": 1.0, "9": 9.0, "81": 81.0}
+_LENGTHS = [0, 1, 3, 7, 15, 31, 63, 127]
+_BY_ERROR = GaussianMixture(input_means=((0, 0, 0),) * 4, weight_means=CORNERS)
+_BY_INPUTS = GaussianMixture(input_means=CORNERS, weight_means=((1, 1, 1),) * 4)
+_DEVIATIONS = "The paper's target network was not seeded, so only trends can be compared."
+
+
+def _posterior(prior: GaussianMixture, delta: float) -> MixturePosterior:
+    spread = prior.replace(mean_std=delta**0.5, weight_std=delta**0.5)
+    return MixturePosterior(task=Task(function=spread, dim=3, labels=Noisy()))
+
+
+def _residuals(prior: GaussianMixture, prompts: Prompts) -> torch.Tensor:
+    """Each component's squared error at each point."""
+    return (prompts.xs @ torch.tensor(prior.weight_means).float().T - prompts.ys).square()
+
+
+def _selection(bench: Bench, prior: GaussianMixture, input_mean: float) -> pd.DataFrame:
+    target = Task(
+        function=Pool(of=ReluNet(), size=1), dim=3, points=128, inputs=Normal(mean=input_mean)
+    )
+    prompts, tables = target.prompts(bench.scale.prompts), []
+    risks = _residuals(prior, prompts).mean((0, 1))
+    for name, delta in DELTAS.items():
+        best = _posterior(prior, delta)
+        weights = best.posterior(prompts.xs, prompts.ys).component_weights[:, _LENGTHS]
+        error = (best.predict(prompts.xs, prompts.ys) - prompts.ys).square().mean((0, 2))[_LENGTHS]
+        for index, risk in enumerate(risks.tolist()):
+            columns = {"delta": f"δ = {name}", "component": index + 1, "risk": risk, "k": _LENGTHS}
+            tables.append(
+                pd.DataFrame(
+                    columns
+                    | mean_of(weights[..., index]).columns("weight")
+                    | {"error": error.numpy()}
+                )
+            )
+    return pd.concat(tables)
+
+
+def _draw_selection(table: pd.DataFrame) -> list[go.Figure]:
+    named = table.assign(
+        name=[
+            f"{c} (error {risk:.3g})"
+            for c, risk in zip(table["component"], table["risk"], strict=True)
+        ]
+    )
+    errors = table[table["component"] == 1].drop(columns="low").assign(panel="the posterior mean")
+    return curves(named, "k", "weight", "name", "delta") + curves(
+        errors, "k", "error", "delta", "panel", log_y=True
+    )
+
+
+def _wins(table: pd.DataFrame, component: int) -> Verdict:
+    weight = partial(span, table, "weight", k=_LENGTHS[-1])
+    rivals = [other for other in table["component"].unique() if other != component]
+    return all_of(
+        below(weight(delta=d, component=c), weight(delta=d, component=component))
+        for d in table["delta"].unique()
+        for c in rivals
+    )
+
+
+def _signs(bench: Bench) -> pd.DataFrame:
+    prompts = Task(function=ReluNet(), dim=3, points=128).prompts(bench.scale.prompts)
+    risks = _residuals(_BY_ERROR, prompts).cumsum(1)[:, [k - 1 for k in _LENGTHS[1:]]]
+    alpha, beta = np.triu_indices(4, 1)
+    tables = []
+    for name, delta in DELTAS.items():
+        evidence = (
+            _posterior(_BY_ERROR, delta)
+            .posterior(prompts.xs, prompts.ys)
+            .label_evidence[:, _LENGTHS[1:]]
+        )
+        agrees = (evidence[..., alpha] - evidence[..., beta]) * (
+            risks[..., beta] - risks[..., alpha]
+        ) >= 0
+        tables.append(
+            pd.DataFrame(
+                {"delta": f"δ = {name}", "k": _LENGTHS[1:]}
+                | mean_of(agrees.double().mean(-1)).columns("agreement")
+            )
+        )
+    return pd.concat(tables)
+
+
+_CAPTION = (
+    "The posterior weight of each component against the number of examples, "
+    "then the error of the posterior mean."
+)
+EXPERIMENTS = [
+    Experiment(
+        "wang-fig-8a",
+        "The preference for low test error",
+        partial(_selection, prior=_BY_ERROR, input_mean=0),
+        _draw_selection,
+        claims=[
+            Claim(
+                "The component with the lowest error ends with the most weight.",
+                lambda t: _wins(t, t.sort_values("risk")["component"].iloc[0]),
+            )
+        ],
+        caption=_CAPTION,
+        deviations=_DEVIATIONS,
+    ),
+    Experiment(
+        "wang-fig-8b",
+        "The preference for similar inputs",
+        partial(_selection, prior=_BY_INPUTS, input_mean=-4),
+        _draw_selection,
+        claims=[
+            Claim(
+                "The component with the nearest inputs ends with the most weight.",
+                partial(_wins, component=4),
+            )
+        ],
+        caption=_CAPTION,
+        deviations=_DEVIATIONS,
+    ),
+    Experiment(
+        "wang-theorem",
+        "How often Theorem 5.3's sign holds",
+        _signs,
+        partial(curves, x="k", y="agreement", by="delta", log_x=True),
+        claims=[
+            Claim(
+                "The component with the lower risk on the context always has Ψw ≥ 0.",
+                lambda t: Verdict.HOLDS if (t["agreement"] > 1 - 1e-9).all() else Verdict.FAILS,
+            )
+        ],
+        caption="The share of contexts and pairs of components in which Ψw favours the lower risk.",
+        deviations=(
+            "The theorem's assumption cannot hold in more than one dimension, so this is a "
+            "measurement of its conclusion. The prior is Fig. 8a's, with a new network for each "
+            "prompt."
+        ),
+    ),
+]

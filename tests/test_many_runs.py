@@ -1,0 +1,161 @@
+import json
+import os
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+from conftest import TINY
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import make_spec
+from mechicl.experiments import (
+    CATALOG,
+    Reproduction,
+    Verdict,
+    all_of,
+    below,
+    scale_named,
+    similar,
+    span,
+)
+from mechicl.experiments.claims import Span
+from mechicl.scheduling import Job, Scheduler
+from mechicl.store.fit import fit, fit_together
+from mechicl.training.stack import Stack
+
+DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
+SWEEP = """
+steps = 30
+batch_size = 4
+task.points = 8
+model = { layers = 1, width = 8 }
+[grid]
+seed = [0, 1]
+learning_rate = [0.01, 1e6]
+[evaluate]
+prompts = 8
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "changes",
+    [{"recipe": "paper"}, {"head_decay": 0.01}, {"model.normalise_labels": True}],
+    ids=str,
+)
+def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, device):
+    # bf16 would turn the two paths' different rounding into different runs.
+    monkeypatch.setattr("mechicl.training.step.has_bf16_units", lambda _: False)
+    base = TINY | {"steps": 30, "task.points": 14, "learning_rate": 1e-3} | changes
+    variants = [{"seed": 0}, {"seed": 1, "curriculum": "none"}, {"task": "quadratic"}]
+    specs = {
+        tmp_path / str(index): make_spec("linear", base | own) for index, own in enumerate(variants)
+    }
+    sizes, update = [], Stack.update
+    monkeypatch.setattr(
+        Stack, "update", lambda stack: (sizes.append(len(stack.trainers)), update(stack))
+    )
+
+    def interrupt(trainer):
+        if trainer.step == 17:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit_together(specs, torch.device(device), interrupt)
+    assert not fit_together(specs, torch.device(device))
+    assert set(sizes) == {3}
+    for folder, spec in specs.items():
+        stacked, solo = mechicl.open_run(folder), fit(spec, folder.with_suffix(".solo"), device)
+        assert_close(stacked.model().W_in, solo.model().W_in, atol=2e-5, rtol=0)
+        pd.testing.assert_frame_equal(stacked.metrics, solo.metrics, rtol=1e-3)
+
+
+def test_one_diverging_member_leaves_the_stack_alone(tmp_path):
+    specs = {
+        tmp_path / "a": make_spec("lines", TINY | {"task.coefficients.std": 1e30}),
+        tmp_path / "b": make_spec("lines", TINY),
+    }
+    assert list(fit_together(specs, torch.device("cpu"))) == [tmp_path / "a"]
+    assert mechicl.load(tmp_path / "b").W_in.isfinite().all()
+
+
+def test_a_sweep_gathers_a_table_and_survives_failures(cli, tmp_path):
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    assert len(json.loads(cli("sweep", "grid.toml", "--plan", "--json"))) == 4
+    assert not (tmp_path / "sweeps").exists()
+    assert cli("sweep", "grid.toml", "--workers=2", "--device=cpu", status=1).count("diverged") == 2
+    table = pd.read_csv("sweeps/grid/results.csv")
+    assert table[["seed", "learning_rate"]].to_numpy().tolist() == [[0, 0.01], [1, 0.01]]
+    direct = mechicl.evaluate(table["run"][1], "in-distribution", prompts=8, by_length=False)
+    assert table["error"][1] == pytest.approx(direct["error"].item())
+    (tmp_path / "grid.toml").write_text(SWEEP.replace(", 1e6", ""))
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run.json")}
+    cli("sweep", "grid.toml")
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run.json")}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 1", "needs a [grid]"),
+        ("[grid]\nseed = 1", "must be a list"),
+        ("[grid]\nmodel.layer = [1]", "Did you mean 'layers'"),
+        (f"[grid]\nseed = {list(range(200))}\nsteps = {list(range(1, 200))}", "limit is 10,000"),
+        ('[grid]\nseed = [1]\n[slurm]\npartition = "a\\nrm x"', "partition"),
+    ],
+    ids=range(5),
+)
+def test_bad_sweeps(cli, tmp_path, text, message):
+    (tmp_path / "grid.toml").write_text(text)
+    assert message in cli("sweep", "grid.toml", status=2)
+
+
+def crash_if(wanted, device):
+    return os._exit(1) if wanted else {}
+
+
+def test_a_crash_costs_one_job(tmp_path):
+    jobs = [Job((str(index),), partial(crash_if, index == 0)) for index in range(3)]
+    assert list(Scheduler(tmp_path, workers=2, device="cpu").run("", jobs)) == ["0"]
+
+
+def test_verdicts_need_their_intervals():
+    table = pd.DataFrame(
+        {"seed": [0, 1], "model": "a", "error": [1, 2], "low": [0.9, 1.8], "high": [1.1, 2.2]}
+    )
+    assert span(table, model="a") == (0.9, 2.2)
+    assert [below(span(table), bar) for bar in (3, 2, 0.5)] == ["holds", "inconclusive", "fails"]
+    assert [similar(Span(1, 1), Span(*s)) for s in [(0.9, 1.1), (1, 2), (2, 3)]] == [
+        "holds",
+        "inconclusive",
+        "fails",
+    ]
+    assert all_of([Verdict.HOLDS, Verdict.INCONCLUSIVE]) == all_of([]) == "inconclusive"
+    assert below(Span(float("nan"), float("nan")), 1) == "inconclusive"
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    return Scheduler(tmp_path_factory.mktemp("reproduction"), workers=1, device="cpu")
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_the_catalog_at_smoke_scale(scheduler, tiny_language_model, name):
+    work = Reproduction([name], scale_named("smoke", language_model=tiny_language_model), scheduler)
+    verdicts, failures = work.run()
+    assert not failures
+    assert set(verdicts["verdict"]) <= {"not judged"}
+    table = pd.read_csv(work.folder / "tables" / f"{CATALOG[name].table or name}.csv")
+    assert all(claim.judge(table) in Verdict for claim in CATALOG[name].claims)
+    assert f"{name}: " in (work.folder / "index.html").read_text()
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_paper_scale_can_be_planned(cli, tmp_path, recipe):
+    runs = json.loads(cli("reproduce", "--scale=paper", f"--recipe={recipe}", "--plan", "--json"))
+    assert len({run["run"] for run in runs}) == len(runs) > 100
+    assert any(run["width"] == 256 and "dim 20, 101 points" in run["task"] for run in runs)
+    assert len(json.loads(cli("reproduce", "naim", "--list", "--json"))) == 9 + 4 + 1
+    assert not list(tmp_path.iterdir())

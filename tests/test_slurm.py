@@ -1,0 +1,101 @@
+"""Against a real one-node Slurm, started here on loopback."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import TINY
+
+import mechicl
+from mechicl.scheduling import Scheduler, Slurm
+
+pytestmark = pytest.mark.skipif(not shutil.which("slurmctld"), reason="Slurm is not installed")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": "localhost(127.0.0.1)",
+        "SlurmctldPort": free_port(),
+        "SlurmdPort": free_port(),
+        "SlurmUser": getpass.getuser(),
+        "SlurmdUser": getpass.getuser(),
+        "AuthType": "auth/none",
+        "CredType": "cred/none",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_CPU",
+        "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
+        "SlurmdParameters": "config_overrides",
+        "SchedulerParameters": "sched_interval=1",
+        "KillWait": 2,
+        "StateSaveLocation": tmp_path / "state",
+        "SlurmdSpoolDir": tmp_path / "spool",
+        "SlurmctldPidFile": tmp_path / "controller.pid",
+        "SlurmdPidFile": tmp_path / "node.pid",
+        "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=2",
+        "PartitionName": "main Nodes=localhost Default=YES",
+    }
+    (tmp_path / "slurm.conf").write_text(
+        "".join(f"{key}={value}\n" for key, value in settings.items())
+    )
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    daemons = [
+        subprocess.Popen(command)
+        for command in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"])
+    ]
+    try:
+        wait_for(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle")
+        yield
+    finally:
+        ask("scancel", f"--user={os.getuid()}")
+        for daemon in daemons:
+            daemon.terminate()
+            daemon.wait()
+
+
+def test_a_requeued_job_ends_with_the_weights_of_an_unbroken_one(cluster, tmp_path):
+    spec = mechicl.make_spec(
+        "lines", TINY | {"steps": 2000, "checkpoint_every": 100, "snapshots": 1}
+    )
+    twin = spec.replace(snapshots=2)  # the same training, in a folder of its own
+    scheduler = Scheduler(tmp_path / "a b'$(touch x)", slurm=Slurm(minutes=10))
+    folder = scheduler.folder_of(spec)
+    with ThreadPoolExecutor() as pool:
+        failures = pool.submit(scheduler.train, [spec, twin])
+        wait_for(lambda: failures.done() or any(folder.glob("checkpoint-0000[2-9]*.safetensors")))
+        assert not failures.done(), failures.result()
+        job = ask("squeue", "--noheader", "--format=%F").split()[0] + "_0"
+        ask("scancel", "--signal=USR2", job)  # the warning of a time-out
+        wait_for(lambda: ask("squeue", "--noheader", f"--jobs={job}", "--format=%T") == "PENDING")
+        ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes
+        assert failures.result() == {}
+    requeued, unbroken = (mechicl.open_run(scheduler.folder_of(each)) for each in (spec, twin))
+    assert [len(run.record["environments"]) for run in (requeued, unbroken)] == [2, 1]
+    assert 0 < requeued.record["environments"][1]["from_step"] < 2000
+    weights = "snapshots/step-0002000.safetensors"
+    assert requeued.read(weights) == unbroken.read(weights)
