@@ -1,6 +1,15 @@
 """The papers' figures and tables, as values, and what a user's own experiment is made of."""
 
-from mechicl.experiments.claims import Claim, Verdict, all_of, below, given, similar, span
+from mechicl.experiments.claims import (
+    Claim,
+    Verdict,
+    all_of,
+    below,
+    given,
+    once_learnt,
+    similar,
+    span,
+)
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.reproduction import CATALOG, Reproduction
 from mechicl.experiments.scales import Scale, scale_named

@@ -13,8 +13,6 @@ SOLVED = 0.25
 UNSOLVED = 0.5
 SIMILAR = 1.25  # a ratio
 
-_BOUNDS = {"error_rate": "rate_", "late": "late_", "B": "B_"}
-
 
 class Verdict(StrEnum):
     HOLDS = "holds"
@@ -37,13 +35,16 @@ class Span(NamedTuple):
 
 
 def span(table: pd.DataFrame, column: str = "error", **where: object) -> Span:
-    """The interval of the matching rows' mean, widened to cover every seed's."""
+    """The interval of the matching rows' mean, widened to cover every seed's.
+
+    A column's bounds are the `low` and `high` that follow it. Without them it counts as exact.
+    """
     for key, value in where.items():
         table = table[table[key] == value]
     if table.empty:
         raise LookupError(f"No row has {where}.")
-    prefix = _BOUNDS.get(column, "")
-    ends = [f"{prefix}{end}" if f"{prefix}{end}" in table else column for end in ("low", "high")]
+    after = list(table.columns[table.columns.get_loc(column) + 1 :][:2])
+    ends = after if [name.rpartition("_")[2] for name in after] == ["low", "high"] else [column] * 2
     seeds = table.groupby("seed" if "seed" in table else lambda _: 0)
     return Span(seeds[ends[0]].mean().min(skipna=False), seeds[ends[1]].mean().max(skipna=False))
 
@@ -69,3 +70,8 @@ def all_of(verdicts: Iterable[Verdict]) -> Verdict:
 def given(premise: Verdict, verdict: Verdict) -> Verdict:
     """A claim about a model that has learnt its task says nothing of one that has not."""
     return verdict if premise is Verdict.HOLDS else Verdict.INCONCLUSIVE
+
+
+def once_learnt(judge: Callable[[pd.DataFrame], Verdict]) -> Callable[[pd.DataFrame], Verdict]:
+    """For a claim of failure, which a model that learnt nothing would satisfy too."""
+    return lambda table: given(below(table["training_error"].max(), UNSOLVED), judge(table))

@@ -12,6 +12,7 @@ from mechicl.evaluation import Test, measure
 from mechicl.experiments.claims import Claim
 from mechicl.experiments.scales import Scale
 from mechicl.model import Transformer
+from mechicl.store import Run
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
 
@@ -29,9 +30,12 @@ class Bench:
         return next(iter(self.models.values()))[0].task
 
     def each(self, study: Callable[[Transformer], pd.DataFrame]) -> pd.DataFrame:
-        """`study` on every model, in one table that gains the columns `model` and `seed`."""
+        """`study` on every model, in one table that gains the columns `model` and `seed`.
+
+        It also gains `training_error`: the run's last, relative to predicting 0.
+        """
         tables = [
-            study(model).assign(model=name, seed=seed)
+            study(model).assign(model=name, seed=seed, training_error=_training_error(model))
             for name, seeds in self.models.items()
             for seed, model in enumerate(seeds)
         ]
@@ -48,6 +52,10 @@ class Bench:
         )
         table = results.by_length[["test", "k", "error", "low", "high"]]
         return table.merge(late[["test", "late", "late_low", "late_high"]])
+
+
+def _training_error(model: Transformer) -> float:
+    return Run(model.origin.folder).metric_rows()[-1]["late_error"] if model.origin else torch.nan
 
 
 @dataclass(frozen=True)

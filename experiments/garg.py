@@ -105,8 +105,8 @@ EXPERIMENTS = [
                 "Scaling the inputs by 3 hurts more than by 2, and by 1/3 more than by 1/2.",
                 lambda t: all_of(
                     below(
-                        late(t, "transformer", f"inputs x {a}"),
-                        late(t, "transformer", f"inputs x {b}"),
+                        late(t, "transformer", f"inputs x {a}, rescaled"),
+                        late(t, "transformer", f"inputs x {b}, rescaled"),
                     )
                     for a, b in (("2", "3"), ("1/2", "1/3"))
                 ),

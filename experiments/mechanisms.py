@@ -1,5 +1,6 @@
 """mechicl's own experiments: the projection, the boundary, and what the recipe changes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +10,11 @@ import plotly.graph_objects as go
 
 from mechicl import probes
 from mechicl.experiments import naim_tables
-from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, similar, span
+from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, given, similar, span
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.scales import Scale
 from mechicl.model import Transformer
+from mechicl.probes.boundaries import NO_BOUNDARY
 from mechicl.report import curves, dots
 from mechicl.store import PRESETS
 from mechicl.training import RunSpec
@@ -57,7 +59,10 @@ def _draw_bounds(table: pd.DataFrame) -> list[go.Figure]:
 
 
 def _unbounded(table: pd.DataFrame, name: str) -> Verdict:
-    return Verdict.HOLDS if table.loc[table["model"] == name, "B"].isna().all() else Verdict.FAILS
+    verdicts = {NO_BOUNDARY: Verdict.HOLDS, "boundary": Verdict.FAILS}
+    return all_of(
+        verdicts.get(v, Verdict.INCONCLUSIVE) for v in table["verdict"][table["model"] == name]
+    )
 
 
 def _recipes(scale: Scale) -> dict[str, list[RunSpec]]:
@@ -110,6 +115,16 @@ def _alike(table: pd.DataFrame, *measures: str) -> Verdict:
     )
 
 
+def _at_equal_error(judge: Callable[[pd.DataFrame], Verdict]) -> Callable[[pd.DataFrame], Verdict]:
+    """The recipes' mean errors at σ = 1 must be within a factor of 1.5."""
+
+    def judged(table: pd.DataFrame) -> Verdict:
+        errors = table[table["measure"] == "error rate at σ = 1"].groupby("model")["value"].mean()
+        return given(below(errors.max() / errors.min(), 1.5), judge(table))
+
+    return judged
+
+
 EXPERIMENTS = [
     Experiment(
         "projection",
@@ -145,7 +160,13 @@ EXPERIMENTS = [
                 lambda t: all_of(
                     below(0, span(t, "correlation", test=test)) for test in t["test"].unique()
                 ),
-            )
+            ),
+            Claim(
+                "It follows it more than the distance to sequences that training never used.",
+                lambda t: all_of(
+                    below(0, span(t, "excess", test=test)) for test in t["test"].unique()
+                ),
+            ),
         ],
         "The partial rank correlation for each seed.",
     ),
@@ -158,7 +179,7 @@ EXPERIMENTS = [
         [
             Claim(
                 "Lines inside the hole are pulled over half way to its edge.",
-                lambda t: below(0.5, span(t, "pull", radius=0.5)),
+                lambda t: below(0.5, span(t, "excess", radius=0.5)),
             )
         ],
         "The pull towards the edge, against the distance from the hole's "
@@ -206,12 +227,14 @@ EXPERIMENTS = [
         [
             Claim(
                 "The recipes give similar errors at σ = 5 and 10.",
-                lambda t: _alike(t, "error rate at σ = 5", "error rate at σ = 10"),
+                _at_equal_error(lambda t: _alike(t, "error rate at σ = 5", "error rate at σ = 10")),
             ),
-            Claim("They give similar boundary values.", lambda t: _alike(t, "B")),
+            Claim("They give similar boundary values.", _at_equal_error(lambda t: _alike(t, "B"))),
             Claim(
                 "They give similar highest head scores.",
-                lambda t: _alike(t, "highest soft-prefix-matching", "highest previous-token"),
+                _at_equal_error(
+                    lambda t: _alike(t, "highest soft-prefix-matching", "highest previous-token")
+                ),
             ),
         ],
         "Each measure under the two recipes. The first row shows how "

@@ -9,7 +9,16 @@ import plotly.graph_objects as go
 import torch
 
 from mechicl.evaluation.bootstrap import mean_of
-from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, similar, span
+from mechicl.experiments.claims import (
+    Claim,
+    Span,
+    Verdict,
+    all_of,
+    below,
+    once_learnt,
+    similar,
+    span,
+)
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim_tables import DEVIATIONS, SIZES, model
 from mechicl.model import Transformer
@@ -68,8 +77,9 @@ def _flat_near_30(table: pd.DataFrame, line: str) -> Verdict:
 
 
 def _tracks(table: pd.DataFrame) -> Verdict:
-    near = table[(table["line"] == "f(x) = 10x") & table["truth"].between(1, 9)]
-    return similar(_level(near, 1), Span(near["truth"].mean(), near["truth"].mean()))
+    near = table[(table["line"] == "f(x) = 10x") & table["truth"].abs().between(1, 9)]
+    ratios = near[["low", "high"]].div(near["truth"], axis=0)
+    return all_of(similar(Span(*sorted(ends)), Span(1, 1)) for ends in ratios.to_numpy())
 
 
 def _along_the_prompt(bench: Bench, slope: float, intercept: float, points: float) -> pd.DataFrame:
@@ -116,11 +126,11 @@ EXPERIMENTS = [
             Claim("On f(x) = 10x, predictions are close where f(x) is within 9.", _tracks),
             Claim(
                 "On f(x) = 10x, they stay under 20 where f(x) is over 25.",
-                lambda t: below(_level(t, 25, line="f(x) = 10x"), 20),
+                once_learnt(lambda t: below(_level(t, 25, line="f(x) = 10x"), 20)),
             ),
             Claim(
                 "On f(x) = x with x near 100, they are not half way there.",
-                lambda t: below(_level(t, 99, line="f(x) = 1x"), 50),
+                once_learnt(lambda t: below(_level(t, 99, line="f(x) = 1x"), 50)),
             ),
         ],
         _GRAPH,
@@ -135,7 +145,7 @@ EXPERIMENTS = [
         [
             Claim(
                 "More examples do not bring predictions to the line (a miss over 5).",
-                lambda t: below(5, span(t, "miss", later=True)),
+                once_learnt(lambda t: below(5, span(t, "miss", later=True))),
             )
         ],
         _ALONG,
@@ -192,7 +202,7 @@ EXPERIMENTS = [
         [
             Claim(
                 "On f(x) = 12x, predictions stay under 20 where f(x) is over 25.",
-                lambda t: below(_level(t, 25), 20),
+                once_learnt(lambda t: below(_level(t, 25), 20)),
             )
         ],
         _GRAPH,

@@ -85,7 +85,9 @@ _TABLE_2 = Experiment(
         Claim(
             "Every model has a clear error once σ > 2.",
             lambda t: all_of(
-                below(NEAR_ZERO, span(t, model=m, sigma=3)) for m in t["model"].unique()
+                below(NEAR_ZERO, span(t, model=m, sigma=s))
+                for m in t["model"].unique()
+                for s in SIGMAS[2:]
             ),
         ),
         Claim(

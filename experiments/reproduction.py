@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
-from importlib.metadata import version
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from mechicl import plugins
+import mechicl
+from mechicl import plugins, probes
 from mechicl.errors import UserError, look_up
 from mechicl.experiments import (
     garg,
@@ -57,6 +57,21 @@ def _named(name: str) -> list[Experiment]:
     return list(found)
 
 
+@cache
+def _code_digest() -> str:
+    """Of all of mechicl that can change a measurement."""
+    roots = [Path(package.__file__ or "").parent for package in (mechicl, probes)] + [
+        Path(__file__).parent
+    ]
+    files = {
+        path.resolve()
+        for root in roots
+        for path in root.rglob("*")
+        if path.suffix in (".py", ".csv", ".toml")
+    }
+    return checksum("".join(sorted(checksum(path.read_bytes()) for path in files)).encode())
+
+
 class Reproduction:
     def __init__(self, names: Sequence[str], scale: Scale, scheduler: Scheduler) -> None:
         self.scale, self.scheduler = scale, scheduler
@@ -84,7 +99,9 @@ class Reproduction:
     def _inputs(self, experiment: Experiment) -> str:
         """A digest of what a table was made from. A table whose digest differs is made again."""
         source = self.sources[experiment.id]
-        code = checksum(Path(source).read_bytes()) if source.endswith(".py") else version("mechicl")
+        code = _code_digest() + (
+            checksum(Path(source).read_bytes()) if source.endswith(".py") else ""
+        )
         runs = [spec.settings() for spec in self.specs(experiment)]
         return checksum({"scale": asdict(self.scale), "runs": runs, "code": code})
 

@@ -82,8 +82,7 @@ SCALES = {
     ),
     "laptop": Scale(
         "laptop",
-        "models of width 64, trained for 1,400 to 8,000 steps, in 5 "
-        "dimensions where the papers have 20",
+        "models of width 64, in 5 dimensions where the papers have 20",
         1280,
         16,
         16,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 import pandas as pd
+import plotly.graph_objects as go
 
 from mechicl.experiments.claims import Verdict
 from mechicl.experiments.experiment import Experiment
@@ -44,6 +45,13 @@ def site(
     scale: Scale,
     failures: Failures,
 ) -> Page:
+    def draw(experiment: Experiment) -> list[go.Figure]:
+        try:
+            return experiment.view(tables[experiment.id])
+        except Exception as error:
+            failures[experiment.id] = f"Drawing it raised {error!r}."
+            return []
+
     def sections() -> Iterator[Section]:
         caption = (
             "A claim holds or fails only if its 95% intervals, over prompts and widened to cover "
@@ -57,12 +65,13 @@ def site(
                 yield Section(
                     f"{each.id}: {each.title}",
                     caption,
-                    each.view(tables[each.id]),
+                    draw(each),
                     own if len(own) else None,
                 )
                 if each.published is not None:
                     yield Section("", "The published numbers.", table=each.published)
 
+    drawn = list(sections())
     counts = ", ".join(
         f"{count} {verdict}" for verdict, count in verdicts["verdict"].value_counts().items()
     )
@@ -76,4 +85,4 @@ def site(
         "scale": vars(scale),
         "versions": {name: version(name) for name in ("mechicl", "torch")},
     }
-    return Page("Reproduction", findings, list(sections()), footer)
+    return Page("Reproduction", findings, drawn, footer)

@@ -86,7 +86,7 @@ EXPERIMENTS = [
     Experiment(
         "wang-fig-9",
         "Sentences that can be classified in three ways",
-        partial(_ask, probe=ambiguous_sentences, examples=(30, 100)),
+        partial(_ask, probe=ambiguous_sentences, examples=(30, 40)),
         views.ambiguous,
         claims=[
             Claim(

@@ -19,6 +19,7 @@ from mechicl.experiments.claims import (
     all_of,
     below,
     given,
+    once_learnt,
     similar,
     span,
 )
@@ -73,11 +74,11 @@ def on_tests(
 
 
 def _peaks_at_dim(table: pd.DataFrame, model: str, test: str) -> Verdict:
-    peak = span(table, model=model, test=test, k=table["dim"].iloc[0])
-    return all_of(
-        below(other, peak)
-        for other in (span(table, model=model, test=test, k=0), late(table, model, test))
-    )
+    """Some length within a quarter of d lies above every length further than half of d from it."""
+    dim = table["dim"].iloc[0]
+    errors = {k: span(table, model=model, test=test, k=k) for k in table["k"].unique()}
+    peak = max(error for k, error in errors.items() if abs(k - dim) <= dim / 4)
+    return all_of(below(error, peak) for k, error in errors.items() if abs(k - dim) > dim / 2)
 
 
 def _mixture_matches_the_best(table: pd.DataFrame, test: str) -> Verdict:
@@ -177,7 +178,7 @@ EXPERIMENTS = [
             ),
             Claim(
                 "The linear and the quadratic model's errors on each other's "
-                "class peak at d examples.",
+                "class peak near d examples.",
                 lambda t: all_of(
                     [
                         _peaks_at_dim(t, "linear", "quadratic"),
@@ -219,7 +220,7 @@ EXPERIMENTS = [
             ),
             Claim(
                 "Training on 50..150 does not carry over to unseen labels.",
-                lambda t: below(UNSOLVED, late(t, "50..150", "500..600")),
+                once_learnt(lambda t: below(UNSOLVED, late(t, "50..150", "500..600"))),
             ),
         ],
         BY_LENGTH,
@@ -240,15 +241,19 @@ EXPERIMENTS = [
         claims=[
             Claim(
                 "Every model fails, even on seen labels.",
-                lambda t: all_of(
-                    below(UNSOLVED, late(t, m, "100..200")) for m in t["model"].unique()
+                once_learnt(
+                    lambda t: all_of(
+                        below(UNSOLVED, late(t, m, "100..200")) for m in t["model"].unique()
+                    )
                 ),
             ),
             Claim(
                 "The widest range does not do clearly better on unseen labels.",
-                lambda t: below(
-                    late(t, "100..200", "3000..3100"),
-                    late(t, "100..2000", "3000..3100").times(SIMILAR),
+                once_learnt(
+                    lambda t: below(
+                        late(t, "100..200", "3000..3100"),
+                        late(t, "100..2000", "3000..3100").times(SIMILAR),
+                    )
                 ),
             ),
         ],

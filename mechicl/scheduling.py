@@ -152,7 +152,7 @@ class Scheduler:
         with Progress(title, len(jobs)) as progress:
             if self.slurm and jobs:
                 results = _on_slurm(jobs, self.slurm, self.folder, progress)
-            elif len(jobs) <= 1 or len(self.slots) == 1:
+            elif len(jobs) <= 1 or (len(self.slots) == 1 and not self.on_gpu):
                 results = [job(self.slots[0]) for job in progress.over(jobs)]
             else:
                 results = _in_workers(jobs, self.slots, progress)
@@ -250,8 +250,8 @@ def _on_slurm(
     try:
         # Not every cluster has the sacct that submitit's own waiting needs.
         delay = 0.5
-        while (waiting := _in_queue(array)) != 0:
-            progress.update(len(jobs) - (waiting or len(jobs)))
+        while waiting := _in_queue(array):
+            progress.update(len(jobs) - waiting)
             time.sleep(delay := min(30.0, 1.1 * delay))
     except KeyboardInterrupt:
         subprocess.run(["scancel", array], check=False)
@@ -264,12 +264,15 @@ def _on_slurm(
     ]
 
 
-def _in_queue(array: str) -> int | None:
-    """How many of the array's jobs are waiting or running, or None if Slurm does not answer."""
-    reply = subprocess.run(
-        ["squeue", "--me", "--noheader", "--array", "--format=%F"], capture_output=True, text=True
-    )
-    return None if reply.returncode else reply.stdout.split().count(array)
+def _in_queue(array: str) -> int:
+    """How many of the array's jobs are waiting or running. A busy controller gets five minutes."""
+    for _ in range(30):
+        command = ["squeue", "--me", "--noheader", "--array", "--format=%F"]
+        reply = subprocess.run(command, capture_output=True, text=True, check=False)
+        if not reply.returncode:
+            return reply.stdout.split().count(array)
+        time.sleep(10)
+    raise UserError(f"squeue keeps failing, and job {array} may still run: {reply.stderr.strip()}")
 
 
 def _submit(executor: Any, jobs: Sequence[Job], threads: int) -> list[Any]:

@@ -5,10 +5,11 @@ from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 import torch
+from pydantic import Field
 
 from mechicl.errors import UserError
 from mechicl.evaluation import evaluate
@@ -19,6 +20,7 @@ from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.store import make_spec
 from mechicl.store.run import checksum
+from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec
 from mechicl.values import Value, flatten
 
@@ -26,8 +28,8 @@ MAX_RUNS = 10_000
 
 
 class Tests(Value):
-    suites: tuple[str, ...] = ("in-distribution",)
-    prompts: int = PROMPTS
+    suites: Annotated[tuple[str, ...], Field(min_length=1)] = ("in-distribution",)
+    prompts: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] = PROMPTS
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Sweep:
         if (count := prod(map(len, grid.values()))) > MAX_RUNS:
             raise UserError(f"{path} has {count:,} runs, and the limit is {MAX_RUNS:,}.")
         points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        cells = [(point, make_spec(preset, base | point)) for point in points]
+        cells = [(point, make_spec(preset, base, point)) for point in points]
         for task in {spec.task for _, spec in cells}:
             build_tests(tests.suites, task)  # a wrong name is refused before anything trains
         return cls(cells, tests, None if slurm is None else Slurm.parse(slurm))

@@ -8,19 +8,32 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable
-from mechicl.estimators import GradientDescent, LeastSquares, Newton, SteepestDescent
+from mechicl.estimators import Newton, SteepestDescent
 from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
-from mechicl.evaluation.predictors import PredictorLike, baselines, estimator, open_all
+from mechicl.evaluation.predictors import PredictorLike, baselines, estimator, naming, open_all
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
-from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task, widened
+from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
 from mechicl.probes.hooks import batches, measurement
 from mechicl.probes.residual import LinearFit, streams
 from mechicl.progress import Progress
 from mechicl.seeding import Stream, generator
-from mechicl.tasks import FeatureLinear, Mixture, Prompts, ReluNet, SigmoidNet, Task
+from mechicl.tasks import (
+    Affine,
+    FeatureLinear,
+    FunctionClass,
+    GaussianMixture,
+    Linear,
+    Mixture,
+    Prompts,
+    ReluNet,
+    SigmoidNet,
+    Sparse,
+    Task,
+    Tree,
+)
 from mechicl.tasks.distributions import normal
 
 PROMPTS = 128
@@ -46,6 +59,24 @@ def _opened(candidates: Sequence[PredictorLike], task: Task) -> dict[str, Predic
     }
 
 
+def _class_estimators(function: FunctionClass) -> list[str]:
+    """The estimators made for a class, the most exact first."""
+    if isinstance(function, Mixture):
+        return [name for member in function.of for name in _class_estimators(member)]
+    if isinstance(function, Tree):
+        return [f"decision-tree:depth={function.depth}"]
+    names = ["lasso"] * isinstance(function, Sparse)
+    if isinstance(function, FeatureLinear) and not isinstance(function, Linear | Affine):
+        names.append(naming("least-squares", "features", function))
+    elif isinstance(function, FeatureLinear):
+        names.append("least-squares")
+    if isinstance(function, FeatureLinear | ReluNet | SigmoidNet) and not isinstance(
+        function, GaussianMixture
+    ):
+        names.append(naming("gradient-descent", "function", function))
+    return names
+
+
 def _relative_gap(first: Tensor, second: Tensor) -> Tensor:
     """For each prompt: 0 if the two are equal, and about 1 if they are unrelated."""
     return (first - second).square().sum(-1) / (first**2 + second**2).sum(-1).clamp(min=1e-30)
@@ -66,10 +97,9 @@ def algorithm(
     nudge of all labels, which in expectation compares the sensitivities to each label.
     """
     task = scalar_task(subject, task)
-    fittable = isinstance(task.base_function, FeatureLinear | ReluNet | SigmoidNet)
-    names = dict.fromkeys([*_GENERIC, *baselines(task), *["gradient-descent"] * fittable])
+    names = dict.fromkeys([*_GENERIC, *baselines(task), *_class_estimators(task.base_function)])
     rivals = _opened([*names, *candidates], task)
-    samples = [widened(task, factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
+    samples = [task.widened(factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
     clipped = fitted_clip(subject, task, samples)
     rivals[f"clipped-least-squares:bound={dict(clipped)['bound']:g}"] = clipped
     other_class = "linear" if task.base_function.kind == "quadratic" else "quadratic"
@@ -141,7 +171,15 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
         table = ranking([str(solvers[index][1]) for index in own], result[blocks][own])
         tied, best = table["candidate"][table["tied"]].astype(int), table.iloc[0]
         row = {"blocks": blocks, "method": name, "steps": int(best["candidate"])}
-        rows.append(row | {"tied_from": tied.min(), "tied_to": tied.max(), "gap": best["gap"]})
+        rows.append(
+            row
+            | {
+                "tied_from": tied.min(),
+                "tied_to": tied.max(),
+                "gap": best["gap"],
+                "at_limit": tied.max() == _SOLVERS[name][1][-1],
+            }
+        )
     return pd.DataFrame(rows)
 
 
@@ -171,12 +209,10 @@ def class_preference(
     if rivals:
         opened = _opened(rivals, task)
     elif isinstance(task.function, Mixture):
-        opened = {
-            each.kind: LeastSquares(features=each)
-            if isinstance(each, FeatureLinear)
-            else GradientDescent(function=each)
-            for each in task.function.of
-        }
+        members = {each.kind: _class_estimators(each) for each in task.function.of}
+        if not all(members.values()):
+            raise NotApplicable("A class of this mixture has no estimator. Name the rivals.")
+        opened = {kind: estimator(names[0], task) for kind, names in members.items()}
     else:
         raise NotApplicable("This probe needs a model trained on a mixture, or named rivals.")
     tables = []
@@ -187,16 +223,21 @@ def class_preference(
             against = torch.stack([guess(subject, block), block.ys[..., 0]], dim=1)
             means.add((theirs[:, :, None] - against[:, None]).square() / test.task.error_scale)
         result = means.result()
+        late = Estimate(result.draws[:, :, 0, int(0.75 * task.points) :].mean(-1))
+        closest = ranking(list(opened), late).set_index("candidate")["tied"]
         for index, name in enumerate(opened):
             columns = {"test": test.name, "rival": name, "k": np.arange(task.points)}
-            errors = {"error": result.draws[0, index, 1].numpy()}
+            errors = {"error": result.draws[0, index, 1].numpy(), "closest_late": closest[name]}
             tables.append(pd.DataFrame(columns | result[index, 0].columns("gap") | errors))
     return pd.concat(tables, ignore_index=True)
 
 
 def preference_summary(table: pd.DataFrame) -> pd.DataFrame:
-    """For each test, over the last quarter of the prompt: the closest rival, and the best one."""
-    late = table[table["k"] >= 0.75 * table["k"].max()]
-    means = late.groupby(["test", "rival"], sort=False)[["gap", "error"]].mean().reset_index("test")
-    best = means.groupby("test", sort=False).idxmin()
-    return best.rename(columns={"gap": "closest", "error": "lowest_error"}).reset_index()
+    """For each test, over the last quarter of the prompt: the closest rivals, and the best one."""
+    rows = []
+    for test, late in table[table["k"] >= int(0.75 * (table["k"].max() + 1))].groupby(
+        "test", sort=False
+    ):
+        closest = " or ".join(late.loc[late["closest_late"], "rival"].unique())
+        rows.append((test, closest, late.groupby("rival")["error"].mean().idxmin()))
+    return pd.DataFrame(rows, columns=["test", "closest", "lowest_error"])

@@ -20,10 +20,9 @@ from mechicl.model.tokens import X_TOKENS
 from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.comparison import scalar_task
 from mechicl.probes.hooks import hooked, measurement, record
-from mechicl.probes.projection import bank_chunks, sequences_seen
+from mechicl.probes.projection import bank_chunks, run_of, sequences_seen
 from mechicl.probes.residual import DirectEffect
 from mechicl.seeding import Stream, generator
-from mechicl.store import Run
 from mechicl.tasks import Task
 
 PROMPTS, MAX_PROMPTS = 64, 4096
@@ -33,6 +32,9 @@ LEVELS = torch.logspace(-0.3, 3, 56, dtype=torch.float64)
 # Median misses: from the label, to count as accurate; from B, to count as flat.
 ACCURATE, FLAT = 0.1, 0.25
 NO_BOUNDARY = "no boundary found"
+UNDEFINED = f"{NO_BOUNDARY}: predictions never follow the label"
+# Following the label takes this many sizes within FLAT of it, a factor of two. No constant does.
+_FOLLOWING_LEVELS = 6
 
 LastPrediction = Callable[[Inputs, Labels, float], Tensor]
 
@@ -45,16 +47,18 @@ class Response:
     levels: Float[Tensor, " level"]
     predictions: Float[Tensor, "prompt level"]
 
+    def verdict(self, medians: Float[Tensor, " level"]) -> str:
+        if medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max():
+            return NO_BOUNDARY
+        follows = ((medians / self.levels - 1).abs() <= FLAT).sum() >= _FOLLOWING_LEVELS
+        return "boundary" if follows else UNDEFINED
+
     def limits(self, rows: Tensor | slice = slice(None)) -> Float[Tensor, " 2"]:
         """B and α, which are NaN without a boundary. α is infinite if the plateau never ends."""
         predictions = self.predictions[rows]
         medians = predictions.median(0).values
         bound, peak = medians.max(0)
-        tracks = (medians > self.levels / 2).any()
-        keeps_growing = (
-            medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max()
-        )
-        if keeps_growing or not tracks:
+        if self.verdict(medians) != "boundary":
             return torch.full((2,), torch.nan, dtype=torch.float64)
         off = (predictions - bound).abs().median(0).values > FLAT * bound
         off[: peak + 1] = False
@@ -71,7 +75,7 @@ class Response:
         found = not point.isnan().any()
         row: dict[str, object] = {
             "side": self.side,
-            "verdict": "boundary" if found else NO_BOUNDARY,
+            "verdict": self.verdict(self.predictions.median(0).values),
         }
         for index, name in enumerate(("B", "alpha")):
             values = {name: point, f"{name}_low": low, f"{name}_high": high}
@@ -144,9 +148,9 @@ def boundary_values(model: Transformer) -> list[float]:
 
 def _largest_labels(model: Transformer) -> list[float]:
     """On each side, among the last 100,000 training sequences."""
-    if model.origin is None:
+    if not (model.origin and model.origin.step):
         return [torch.nan] * 2
-    run = Run(model.origin.folder)
+    run = run_of(model, None)
     chunks = bank_chunks(run, min(sequences_seen(run), 100_000), exact=False)
     return torch.stack([torch.stack([c.ys.max(), -c.ys.min()]) for c in chunks]).amax(0).tolist()
 
@@ -185,7 +189,11 @@ def saturation(model: Transformer, *, prompts: int = 32, seed: int = 0) -> pd.Da
         if not names and label != "nothing":
             continue
         for response in _responses(_Frozen(model, names), task, prompts, seed):
-            accurate = response.table().query("regime == 'accurate'")["label"].abs().max()
+            curve = response.table()
+            good = curve["regime"] == "accurate"
+            accurate = (
+                curve["label"][good & ~(good.cummax() & ~good).cummax()].abs().max()
+            )  # first stretch
             rows.append({"frozen": label} | response.row(seed) | {"accurate_to": accurate})
     return pd.DataFrame(rows).drop(columns=["alpha", "alpha_low", "alpha_high"])
 

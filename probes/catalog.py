@@ -173,7 +173,7 @@ PROBES = {name: head_probe(measure) for name, measure in HEAD_SCORES.items()} | 
     ),
     "algorithm-steps": Probe(
         algorithms.algorithm_steps,
-        partial(curves, x="blocks", y="steps", by="method"),
+        views.steps,
         views.step_findings,
     ),
     "class-preference": Probe(

@@ -12,7 +12,7 @@ from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.predictors import estimator
 from mechicl.predictor import Predictor
 from mechicl.report.tables import cell_text
-from mechicl.tasks import Prompts, Scaled, Task
+from mechicl.tasks import Prompts, Task
 
 # Differences under this are rounding, whatever their interval says.
 NEGLIGIBLE = 1e-8
@@ -28,14 +28,6 @@ def scalar_task(subject: Predictor, task: Task | None) -> Task:
     if task.points < 6:
         raise NotApplicable("This probe needs prompts of at least 6 points.")
     return task
-
-
-def widened(task: Task, factor: float) -> Task:
-    return (
-        task
-        if factor == 1
-        else task.replace(coefficients=Scaled(of=task.coefficients, factor=factor))
-    )
 
 
 def guess(predictor: Predictor, prompts: Prompts) -> Tensor:

@@ -13,7 +13,13 @@ from mechicl.probes import patterns
 from mechicl.probes.ablation import Intervention, edits_for
 from mechicl.probes.circuits import with_clear_pattern, with_controls
 from mechicl.probes.hooks import hooked, measurement
-from mechicl.probes.language_tasks import CLASSES, MAX_PROMPTS, synthetic_correct, synthetic_scripts
+from mechicl.probes.language_tasks import (
+    CLASSES,
+    MAX_PROMPTS,
+    commonest_label_correct,
+    synthetic_correct,
+    synthetic_scripts,
+)
 from mechicl.probes.patterns import KeyMask, attention_to, score_heads
 from mechicl.probes.sites import Site
 from mechicl.seeding import Stream, generator
@@ -87,6 +93,11 @@ def induction_ablation(
         "accuracy": scores.mean(0).numpy(),
     }
     table = pd.DataFrame(columns | mean_of(scores - scores[:, :1]).columns("change"))
+    spared = " ".join(str(site) for site in ranked if site not in top)
+    names = " ".join(map(str, top)) + f" (not {spared}, to leave room for the control)" * bool(
+        spared
+    )
+    commonest = float(commonest_label_correct(classes)[:, CLASSES:].mean())
     return table.assign(
-        chance=1 / CLASSES, heads=["", " ".join(map(str, top)), f"{len(top)} in each draw"]
+        chance=1 / CLASSES, commonest_label=commonest, heads=["", names, f"{len(top)} in each draw"]
     )

@@ -132,6 +132,11 @@ def synthetic_correct(model: LanguageModel, scripts: Sequence[Script], classes: 
     return (_answers(model, scripts, classes.shape[1])[2].argmax(-1) == classes).float()
 
 
+def commonest_label_correct(classes: Tensor) -> Tensor:
+    seen = torch.nn.functional.one_hot(classes, CLASSES)
+    return ((seen.cumsum(1) - seen).argmax(-1) == classes).float()
+
+
 def synthetic_words(
     model: LanguageModel, *, examples: int = 100, prompts: int = PROMPTS, seed: int = 0
 ) -> pd.DataFrame:
@@ -143,8 +148,7 @@ def synthetic_words(
     tables = []
     for task in ("classification", "retrieval"):
         scripts, classes = synthetic_scripts(model, task == "retrieval", examples, prompts, seed)
-        seen = torch.nn.functional.one_hot(classes, CLASSES)
-        commonest = ((seen.cumsum(1) - seen).argmax(-1) == classes).float().mean(0)
+        commonest = commonest_label_correct(classes).mean(0)
         table = _by_length(synthetic_correct(model, scripts, classes), task=task)
         tables.append(table.assign(chance=1 / CLASSES, commonest_label=commonest.numpy()))
     return pd.concat(tables, ignore_index=True)
@@ -159,11 +163,8 @@ def ambiguous_sentences(
     was not used is scored under its best mapping to labels, which lifts it. `chance` is the same
     measure with the true classes shuffled between prompts.
     """
-    corpus, rng, tables = sentences(), _rng("sentences", prompts, examples, seed), []
-    drawn = [
-        [corpus[i] for i in _choose(examples + 1, len(corpus), rng, "The corpus")]
-        for _ in range(prompts)
-    ]
+    rng, tables = _rng("sentences", prompts, examples, seed), []
+    drawn = [sentences(examples + 1, rng) for _ in range(prompts)]
     classes = torch.tensor([[sentence.classes for sentence in shots] for shots in drawn])
     shuffles = [torch.randperm(prompts, generator=rng) for _ in range(200)]
     for used, criterion in enumerate(CRITERIA):

@@ -11,7 +11,7 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.bootstrap import Estimate, RunningMean, mean_of
 from mechicl.evaluation.predictors import estimator
 from mechicl.predictor import Predictor
-from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task, widened
+from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
 from mechicl.probes.hooks import PROMPTS, measurement
 from mechicl.probes.projection import (
     DISTANCES,
@@ -55,7 +55,7 @@ def projection_agreement(
     """
     source = run_of(subject, run)
     task = scalar_task(subject, source.spec.task)
-    tasks = {f"coefficients x {factor}": widened(task, factor) for factor in FACTORS}
+    tasks = {f"coefficients x {factor}": task.widened(factor) for factor in FACTORS}
     samples = [each.prompts(_FIT_PROMPTS, seed, Stream.REFERENCE) for each in tasks.values()]
     later, tables = slice(task.points // 2, None), []
     with Progress("Projecting", len(DISTANCES) + len(tasks)) as progress:
@@ -119,25 +119,33 @@ def nearest_sequences(
     """The rank correlation of a prompt's error with its distance to the nearest training sequence.
 
     `correlation` is what remains once the labels' size and spread are regressed out of both.
+    Any error that depends on the function can produce that, so `unseen_bank` repeats it with as
+    many sequences that training never used. Only the `excess` is owed to the training sequences.
     """
     source = run_of(subject, run)
     task = scalar_task(subject, source.spec.task)
     if prompts < 50:
         raise NotApplicable("A partial correlation needs at least 50 prompts.")
-    projection, rows = Projection(source, distance, _bank_size(source, distance, bank)), []
+    size, rows = _bank_size(source, distance, bank), []
+    banks = [Projection(source, distance, size, unseen=unseen) for unseen in (False, True)]
     for factor in FACTORS[:2]:
-        drawn = widened(task, factor).prompts(prompts, seed)
+        drawn = task.widened(factor).prompts(prompts, seed)
         labels = drawn.ys[..., 0].double()
         error = _ranks((guess(subject, drawn) - labels)[:, task.points // 2 :].square().mean(1))
-        apart = _ranks(projection.nearest(drawn.xs, drawn.ys))
+        apart = [_ranks(each.nearest(drawn.xs, drawn.ys)) for each in banks]
         sizes = torch.stack(
             [_ranks(s) for s in (labels.norm(dim=1), labels.abs().amax(1), labels.std(1))], 1
         )
         controls = torch.cat([torch.ones_like(sizes[:, :1]), sizes, sizes**2, sizes**3], dim=1)
-        both = torch.stack([error, apart], dim=1)
+        both = torch.stack([error, *apart], dim=1)
         left = both - controls @ torch.linalg.lstsq(controls, both, driver="gelsd").solution
-        row = {"test": f"coefficients x {factor}"} | _correlation(*left.T).columns("correlation")
-        rows.append(row | {"before_accounting": float(_correlation(error, apart).draws[0])})
+        seen, unseen = (_correlation(left[:, 0], left[:, index]) for index in (1, 2))
+        rows.append(
+            {"test": f"coefficients x {factor}"}
+            | seen.columns("correlation")
+            | {"unseen_bank": float(unseen.draws[0])}
+            | Estimate(seen.draws - unseen.draws).columns("excess", "excess_")
+        )
     return pd.DataFrame(rows)
 
 
@@ -148,7 +156,8 @@ def hole(
     """Whether functions inside a held-out ball are predicted as if they lay on its edge.
 
     A function is fitted to the later predictions. Its `pull` is 0 if it lies as far from the
-    centre as the true one, and 1 if it lies on the edge.
+    centre as the true one, and 1 if it lies on the edge. Any bias gives some pull, so `excess`
+    subtracts the pull in the mirror-image ball, which training did cover.
     """
     task = scalar_task(subject, task)
     ball, function = task.coefficients, task.function
@@ -159,18 +168,22 @@ def hole(
         raise NotApplicable("This test needs at least twice as many points as coefficients.")
     rng, xs, rows = generator(Stream.TEST, f"hole{seed}"), task.prompts(prompts, seed).xs, []
     features = function.gain() * function.features(xs).double()
-    for depth in (0.0, 0.25, 0.5, 0.75):
-        direction = torch.nn.functional.normalize(normal((prompts, len(centre)), rng), dim=1)
-        ys = function.outputs(xs, {"w": centre + depth * ball.radius * direction})[..., None]
+
+    def pull(depth: float, direction: Tensor, side: int) -> Tensor:
+        ys = function.outputs(xs, {"w": side * (centre + depth * ball.radius * direction)})[
+            ..., None
+        ]
         predicted = guess(subject, Prompts(xs, ys, ys))[:, later, None]
         implied = torch.linalg.lstsq(features[:, later], predicted).solution[..., 0]
-        reach = (implied - centre).norm(dim=1) / ball.radius
-        error = (predicted - ys[:, later]).square().mean() / task.error_scale
-        rows.append(
-            {"radius": depth}
-            | mean_of((reach - depth) / (1 - depth)).columns("pull")
-            | {"error": float(error)}
-        )
+        return ((implied - side * centre).norm(dim=1) / ball.radius - depth) / (1 - depth)
+
+    for depth in (0.0, 0.25, 0.5, 0.75):
+        direction = torch.nn.functional.normalize(normal((prompts, len(centre)), rng), dim=1)
+        inside = pull(depth, direction, 1)
+        # A hole around the origin overlaps its mirror image, and has no control.
+        mirror = pull(depth, direction, -1) if centre.norm() >= ball.radius else inside * torch.nan
+        excess = mean_of(inside - mirror).columns("excess", "excess_")
+        rows.append({"radius": depth} | mean_of(inside).columns("pull") | excess)
     return pd.DataFrame(rows)
 
 
@@ -185,7 +198,7 @@ def context_use(
     task = scalar_task(subject, task)
     rng, count, tables = generator(Stream.RESAMPLE, seed), task.points - 1, []
     for factor in FACTORS[:2]:
-        drawn = widened(task, factor).prompts(prompts, seed)
+        drawn = task.widened(factor).prompts(prompts, seed)
         in_order, power = torch.arange(count).expand(prompts, -1), drawn.ys.square().mean()
         orders = {
             "shuffled": uniform((prompts, count), rng).argsort(1),

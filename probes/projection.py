@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.errors import UserError, look_up
+from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.estimators.base import sum_before
 from mechicl.estimators.bayes import SoftmaxMean
 from mechicl.model import Transformer
@@ -40,7 +40,9 @@ def run_of(subject: Predictor, run: Run | str | None) -> Run:
     if run is None:
         if not (isinstance(subject, Transformer) and subject.origin):
             raise UserError("Name the run whose training sequences are meant, with run=...")
-        return Run(subject.origin.folder)
+        if not subject.origin.step:
+            raise NotApplicable(f"{subject.name} has seen no training sequence yet.")
+        return Run(subject.origin.folder).until(subject.origin.step)
     return run if isinstance(run, Run) else Run(run)
 
 
@@ -48,10 +50,10 @@ def sequences_seen(run: Run) -> int:
     return run.step * run.spec.batch_size
 
 
-def bank_chunks(run: Run, size: int, *, exact: bool = True) -> Iterator[Prompts]:
+def bank_chunks(run: Run, size: int, **options: bool) -> Iterator[Prompts]:
     """The run's last `size` training sequences, a few hundred at a time."""
     pending: list[Prompts] = []
-    for batch in training_batches(run, exact=exact):
+    for batch in training_batches(run, **options):
         # Repeating a short sequence's points brings it to full length and changes no distance.
         order = torch.arange(run.spec.task.points) % batch.xs.shape[1]
         xs, ys = batch.xs[:, order].cpu(), batch.ys[:, order].cpu()
@@ -67,7 +69,10 @@ def bank_chunks(run: Run, size: int, *, exact: bool = True) -> Iterator[Prompts]
 
 
 class Projection:
-    """A Predictor. A bank larger than the run's training set goes on along the same stream."""
+    """A Predictor. A bank larger than the run's training set goes on along the same stream.
+
+    An `unseen` bank has only such later sequences, and serves as a control.
+    """
 
     def __init__(
         self,
@@ -75,11 +80,12 @@ class Projection:
         distance: Distance = "functions",
         size: int | None = None,
         temperature: float = 0.01,
+        unseen: bool = False,
     ) -> None:
         self.run = run if isinstance(run, Run) else Run(run)
         self.task = scalar_task(self, self.run.spec.task)
         look_up("distance", distance, dict.fromkeys(DISTANCES))
-        self.distance, self.temperature = distance, temperature
+        self.distance, self.temperature, self.unseen = distance, temperature, unseen
         self.size = min(sequences_seen(self.run), 10**6) if size is None else size
         if not (1 <= self.size <= MAX_BANK and temperature > 0):
             raise UserError(f"A bank holds 1 to {MAX_BANK:,} sequences, at a temperature above 0.")
@@ -119,7 +125,7 @@ class Projection:
                 squares, outputs = self._compare(inputs, labels, bank)
                 yield sum_before(squares) / counts, outputs
 
-        for bank in bank_chunks(self.run, self.size):
+        for bank in bank_chunks(self.run, self.size, unseen=self.unseen):
             seen += len(bank.xs)
             yield seen, against(bank)
 

@@ -106,7 +106,9 @@ def run_study(
     with Progress("Ablating", len(work)) as progress:
         for name, sweep, rows, test in progress.over(work):
             table = _measure(plan, sweep, rows, test, beside)
-            table.insert(0, "test", test.name)
+            origin = sweep.model.origin
+            untrained = origin is not None and test.task.points > origin.trained_points
+            table.insert(0, "test", test.name + " (untrained positions)" * untrained)
             table.insert(0, "run", name)
             tables.append(table)
     return pd.concat(tables, ignore_index=True)

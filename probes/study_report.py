@@ -18,8 +18,8 @@ from mechicl.report.page import Document, provenance
 from mechicl.report.tables import cell_text, to_csv, to_json
 from mechicl.store import load
 
-# Replacements disagree on a site if one raises the error by this share of the zero predictor's,
-# and another by less than a third of that, with intervals that do not overlap.
+# Replacements disagree on a site if one doubles the error or raises it by this share of the zero
+# predictor's, and another raises it by under a third as much, with intervals that do not overlap.
 MATERIAL, FACTOR = 0.1, 3
 _GROUPS = {
     "chosen": ("Chosen sites", ""),
@@ -156,7 +156,9 @@ def _disagreements(rows: pd.DataFrame) -> Iterator[str]:
     split = []
     for (site, test), cells in rows.groupby(["site", "test"], sort=False):
         least, most = cells.loc[cells["increase"].idxmin()], cells.loc[cells["increase"].idxmax()]
-        large = most["increase"] > max(MATERIAL * most["zero"], FACTOR * least["increase"])
+        large = most["increase"] > max(
+            min(MATERIAL * most["zero"], most["intact"]), FACTOR * least["increase"]
+        )
         if large and most["low"] > least["high"]:
             split.append((site, test, least, most))
     if split:
@@ -171,4 +173,4 @@ def _disagreements(rows: pd.DataFrame) -> Iterator[str]:
             "the replacement with any such claim."
         )
     elif rows["replacement"].nunique() > 1:
-        yield "The replacements agree on which sites matter."
+        yield f"The replacements agree, within a factor of {FACTOR}, on every site that matters."

@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl.probes.algorithms import preference_summary
-from mechicl.probes.boundaries import NO_BOUNDARY
+from mechicl.probes.comparison import FAR
 from mechicl.report.figures import COLOURS, curves, dots, heatmaps
 from mechicl.report.tables import cell_text as number
 
@@ -109,8 +109,8 @@ def response(table: pd.DataFrame) -> list[go.Figure]:
 
 def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
     for row in table.to_dict("records"):
-        if row["verdict"] == NO_BOUNDARY:
-            yield f"On the {row['side']} side, {NO_BOUNDARY}."
+        if np.isnan(row["B"]):
+            yield f"On the {row['side']} side, {row['verdict']}."
             continue
         plateau = (
             f"α is {number(row['alpha'])}"
@@ -123,43 +123,47 @@ def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
         )
         if "largest_trained" in row:
             sentence += (
-                f" Training labels reached {number(row['largest_trained'])}, and the final "
+                " Labels in (the end of) training reached "
+                f"{number(row['largest_trained'])}, and the final "
                 f"LayerNorm allows {number(row['layer_norm_bound'])}."
             )
         yield sentence
 
 
 def saturation_findings(table: pd.DataFrame) -> Iterator[str]:
-    means = table.groupby("frozen", sort=False)[["B", "accurate_to"]].mean()
-    for frozen, row in means.iterrows():
-        bound = NO_BOUNDARY if np.isnan(row["B"]) else f"B is {number(row['B'])}"
-        reach = (
-            "never accurate"
-            if np.isnan(row["accurate_to"])
-            else f"accurate up to {number(row['accurate_to'])}"
+    for frozen, rows in table.groupby("frozen", sort=False):
+        bounds, reach = (
+            " and ".join(number(v) or "none" for v in rows[name]) for name in ("B", "accurate_to")
         )
-        yield f"With {frozen} frozen, {bound}; predictions are {reach}."
+        yield (
+            f"With {frozen} frozen, B on the two sides is {bounds}, and accuracy lasts to {reach}."
+        )
 
 
-def _interval(row: pd.Series, name: str) -> str:
-    return f"{number(row[name])} ({number(row['low'])} to {number(row['high'])})"
+def _interval(row: pd.Series, name: str, prefix: str = "") -> str:
+    return f"{number(row[name])} ({number(row[prefix + 'low'])} to {number(row[prefix + 'high'])})"
 
 
 def nearest_findings(table: pd.DataFrame) -> Iterator[str]:
     for _, row in table.iterrows():
-        verdict = "follows" if row["low"] > 0 else "does not clearly follow"
+        verdict = "is" if row["excess_low"] > 0 else "is not"
         yield (
-            f"On “{row['test']}”, error {verdict} the distance to training sequences, given the "
-            f"labels' size: {_interval(row, 'correlation')}."
+            f"On “{row['test']}”, given the labels' size, error and distance to the training "
+            f"sequences correlate by {_interval(row, 'correlation')}. That {verdict} clearly more "
+            f"than for sequences that training never used ({number(row['unseen_bank'])})."
         )
 
 
 def hole_findings(table: pd.DataFrame) -> Iterator[str]:
     row = table[table["radius"] == 0.5].iloc[0]
     yield (
-        "Halfway from the hole's centre, the pull towards its edge is "
-        f"{_interval(row, 'pull')}, where 1 is all the way."
+        f"Halfway from the hole's centre, the pull towards its edge is {_interval(row, 'pull')}, "
+        "where 1 is all the way."
     )
+    if np.isfinite(row["excess"]):
+        yield (
+            f"Beyond the pull where there is no hole, it is {_interval(row, 'excess', 'excess_')}."
+        )
 
 
 def context_findings(table: pd.DataFrame) -> Iterator[str]:
@@ -176,21 +180,30 @@ def context_findings(table: pd.DataFrame) -> Iterator[str]:
 
 def step_findings(table: pd.DataFrame) -> Iterator[str]:
     for method, rows in table.groupby("method", sort=False):
-        yield (
-            "Block by block, the read-out best matches "
-            f"{', '.join(map(str, rows['steps']))} steps of {method}."
-        )
+        counts = [
+            "none"
+            if row.gap > FAR
+            else f"{row.steps} ({row.tied_from} to {row.tied_to}{' or more' * row.at_limit})"
+            for row in rows.itertuples()
+        ]
+        yield f"Steps of {method} that each block's read-out matches: {', '.join(counts)}."
+
+
+def steps(table: pd.DataFrame) -> list[go.Figure]:
+    matched = table.assign(steps=table["steps"].where(table["gap"] <= FAR))
+    return curves(
+        matched.assign(low=table["tied_from"], high=table["tied_to"]),
+        "blocks",
+        "steps",
+        facet="method",
+    )
 
 
 def preference_findings(table: pd.DataFrame) -> Iterator[str]:
     for row in preference_summary(table).itertuples():
-        verdict = (
-            "which also has the lowest error"
-            if row.closest == row.lowest_error
-            else f"though {row.lowest_error} has the lowest error"
-        )
         yield (
-            f"On {row.test}, with a long context, the model is closest to {row.closest}, {verdict}."
+            f"On {row.test}, with a long context, the model is closest to {row.closest}. "
+            f"The lowest error is {row.lowest_error}'s."
         )
 
 

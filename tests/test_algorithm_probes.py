@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import TINY
+from conftest import TINY, random_model
 from torch.testing import assert_close
 
 import mechicl
@@ -86,6 +86,8 @@ def test_candidates_that_the_data_cannot_separate_are_tied():
 def test_error_follows_distance_for_a_projection_and_not_for_least_squares(tiny_run):
     planted = probes.nearest_sequences(Projection(tiny_run, temperature=1e-4), run=tiny_run)
     assert (planted["low"] > 0.5).all()
+    assert planted["excess_low"][0] > 0.2
+    assert (probes.nearest_sequences(Ridge(intercept=True), run=tiny_run)["excess_low"] < 0).all()
     assert (probes.nearest_sequences(FIT, run=tiny_run)["correlation"].abs() < 0.25).all()
 
 
@@ -93,6 +95,8 @@ def test_a_hole_pulls_a_projection_and_not_least_squares(holed):
     coefficients = Prompts.join(list(bank_chunks(holed, 1920))).parameters["w"]
     assert (coefficients - torch.tensor([1, 0])).norm(dim=1).min() >= 0.6 - 1e-6
     assert probes.hole(Projection(holed, temperature=1e-4))["pull"].min() > 0.85
+    assert probes.hole(Ridge(intercept=True), task=holed.spec.task)["excess"].abs().max() < 1e-4
+    assert len(mechicl.evaluate(holed, "function-class", prompts=4, by_length=False)) == 9
     assert probes.hole(FIT, task=holed.spec.task)["pull"].abs().max() < 1e-4
 
 
@@ -135,10 +139,19 @@ def test_planted_boundaries_are_recovered():
 
 
 @pytest.mark.parametrize(
-    "subject", [FIT, Ridge(intercept=True), NearestNeighbours(), Zero()], ids=lambda s: s.kind
+    "subject", [FIT, Ridge(intercept=True), NearestNeighbours()], ids=lambda s: s.kind
 )
 def test_no_boundary_is_found_where_there_is_none(subject):
     assert set(probes.boundary(subject, task=LINES, prompts=16)["verdict"]) == {"no boundary found"}
+
+
+def test_b_is_undefined_for_what_never_follows_the_label():
+    for subject in (Zero(), random_model(LINES)):
+        assert (
+            probes.boundary(subject, task=LINES, prompts=16)["verdict"]
+            .str.contains("never follow")
+            .all()
+        )
 
 
 def test_the_layer_norm_bound_is_reached_and_never_passed(tiny_run):

@@ -105,6 +105,19 @@ def test_spread_over_seeds(tiny_run, tmp_path):
     assert np.isnan(table["seed_mean"][2])
 
 
+def test_a_test_is_not_called_in_distribution_for_a_model_of_another_task(tiny_run):
+    table = evaluate(
+        tiny_run, "in-distribution", task=tasks.Task(function="cubic"), prompts=64, by_length=False
+    )
+    assert table["test"].item() == f"cubic, dim 1, 41 points (not the task of {tiny_run.name})"
+
+
+def test_no_error_rate_where_least_squares_gains_nothing():
+    assert (
+        evaluate("zero", "orthogonal query", task="linear", prompts=64)["error_rate"].isna().all()
+    )
+
+
 class Mine:
     def __init__(self, predict):
         self.predict = predict

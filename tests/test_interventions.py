@@ -159,7 +159,7 @@ def test_the_default_report(cli, tiny_run):
 def test_the_summary_says_when_replacements_disagree(with_mean, sentence):
     table = pd.DataFrame({"replacement": ["zero", "mean"], "increase": [1.0, with_mean]})
     table = table.assign(
-        run="r", test="t", group="head", site="L0H0", intact=0.0, zero=1.0, error=table["increase"]
+        run="r", test="t", group="head", site="L0H0", intact=0.05, zero=1.0, error=table["increase"]
     )
     table = table.assign(low=0.9 * table["increase"], high=1.1 * table["increase"])
     assert sentence in list(findings(table))[-1]

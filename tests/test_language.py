@@ -115,8 +115,10 @@ def test_the_best_mapping_undoes_a_renaming_and_lifts_chance():
 
 def test_bundled_data():
     assert all(len(word_pairs(name)) >= 100 for name in WORD_LISTS)
-    counts = Counter(sentence.classes for sentence in sentences())
-    assert (len(counts), len(set(counts.values()))) == (27, 1)
+    rng = torch.Generator().manual_seed(0)
+    counts = Counter(sentence.classes for sentence in sentences(27_000, rng))
+    assert (len(counts), min(counts.values()) > 880) == (27, True)
+    assert len({sentence.text.split(" in ")[0] for sentence in sentences(31, rng)}) == 31
     assert reverse("q\u0301ab") == "baq\u0301"
 
 

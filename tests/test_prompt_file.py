@@ -78,6 +78,7 @@ def test_numbered_columns_are_read_in_numeric_order(write):
         ("x;y\n1,5;2\n1.5;2\n", "one decimal mark"),
         ("x1,x3,y\n1,2,3\n", "no gap or repeat"),
         ("x1,x2,y\n1,2,3\n", "line 2.*dimension 1.*got 2"),
+        ("prompt,x,y\na,2,3\nA,3,4\n", "line 3: is the prompt 'A' the same as 'a'"),
         ("promt,x,y\n1,2,3\n", "name it prompt"),
         ("prompt,x,y\na,2,3\n,3,4\n", "line 3: prompt is empty"),
     ],

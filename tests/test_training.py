@@ -187,6 +187,15 @@ def test_a_spec_file_as_an_editor_saves_it(tmp_path):
     assert make_spec(path, {"task.dim": 9}).task.inputs.high == 2
 
 
+def test_later_layers_win_and_the_order_of_keys_does_not_matter():
+    parts = {"task.inputs.low": -5, "task.inputs.kind": "uniform", "task.function.hidden": 5}
+    task = make_spec("lines", parts | {"task.function": "relu-net"}).task
+    assert (task.inputs.low, task.function.hidden) == (-5, 5)
+    spec = make_spec("lines", {"task": {"function": "cubic", "dim": 10}}, {"task": "quadratic"})
+    assert (spec.task.function.kind, spec.task.dim) == ("quadratic", 10)
+    assert make_spec(make_spec("lines"), {"task": "linear"}).curriculum.dim == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

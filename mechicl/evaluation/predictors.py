@@ -10,7 +10,7 @@ from mechicl.errors import UserError, unknown
 from mechicl.estimators import Estimator
 from mechicl.predictor import Predictor
 from mechicl.store.run import Run, bundled_names, known_runs, load
-from mechicl.tasks import FeatureLinear, GaussianMixture, Linear, Pool, Task
+from mechicl.tasks import FeatureLinear, FunctionClass, GaussianMixture, Linear, Pool, Task
 from mechicl.values import assign, parse_settings
 
 PredictorLike: TypeAlias = Predictor | Run | str | Path
@@ -32,6 +32,14 @@ def estimator(name: str, task: Task) -> Estimator:
     return member.parse(data)
 
 
+def naming(kind: str, key: str, function: FunctionClass) -> str:
+    """The name of the estimator `kind` whose option `key` is this function class."""
+    fields = function.model_dump(exclude_defaults=True, exclude={"kind"}).items()
+    return f"{kind}:{key}={function.kind}" + "".join(
+        f",{key}.{name}={value}" for name, value in fields
+    )
+
+
 def baselines(task: Task) -> list[str]:
     """The quick classical estimators that suit a task."""
     if task.has_word_labels:
@@ -41,8 +49,7 @@ def baselines(task: Task) -> list[str]:
     if isinstance(function, Linear):
         names.append("averaging")
     elif isinstance(function, FeatureLinear) and function.kind != "affine":
-        fields = "".join(f",features.{key}={value}" for key, value in function)
-        names.append(f"least-squares:features={function.kind}{fields}")
+        names.append(naming("least-squares", "features", function))
     if isinstance(task.function, Pool) and task.function.size <= 1000:
         names.append("pool-posterior")
     return names + ["mixture-posterior"] * isinstance(task.function, GaussianMixture)

@@ -1,6 +1,7 @@
 """Predictions for prompts in a user's CSV file."""
 
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from difflib import get_close_matches
@@ -37,12 +38,25 @@ def predict_file(
     if isinstance(opened, str):
         opened = estimator(opened, Task(dim=xs.shape[1]))  # affine, so fits have an intercept
     prompts = (
-        table.groupby("prompt", sort=False).indices if "prompt" in table else {"": table.index}
+        table.groupby("prompt", sort=False).indices
+        if "prompt" in table
+        else {"": np.arange(len(table))}
     )
     try:
-        result = _predict_rows(opened, xs, ys, [np.asarray(rows) for rows in prompts.values()])
+        result = _predict_rows(opened, xs, ys, list(prompts.values()))
     except UserError as error:
         raise UserError(f"{path}, from line {table.attrs['first_line']}: {error}") from None
+    origin = getattr(opened, "origin", None)
+    if (
+        origin
+        and max(int(ys[rows[:-1], 0].isfinite().sum()) for rows in prompts.values())
+        >= origin.trained_points
+    ):
+        warnings.warn(
+            f"{path} has a prompt longer than the {origin.trained_points} "
+            "points that the model trained on.",
+            stacklevel=1,
+        )
     for name, column in zip(table.filter(regex="^y"), result.T, strict=True):
         table[name.replace("y", "prediction")] = column.numpy()
     return table
@@ -102,13 +116,29 @@ def parse_prompts(
         )
     table = pd.DataFrame(values, columns=list(columns))
     if "prompt" in sheet.header:
-        index = sheet.header.index("prompt")
-        for line, row in sheet.rows:
-            if not row[index]:
-                raise UserError(f"{path}, line {line}: prompt is empty. Fill it in on every row.")
-        table.insert(0, "prompt", [row[index] for _, row in sheet.rows])
+        table.insert(0, "prompt", _prompt_names(sheet, path))
     table.attrs["first_line"] = sheet.rows[0][0]
     return table
+
+
+def _prompt_names(sheet: Sheet, path: str | Path) -> list[str]:
+    """A slip in one name would split a prompt in two, so names that nearly match are refused."""
+    index, names = sheet.header.index("prompt"), []
+    spellings: dict[str, str] = {}
+    for line, row in sheet.rows:
+        name = unicodedata.normalize("NFC", row[index])
+        if not name:
+            raise UserError(f"{path}, line {line}: prompt is empty. Fill it in on every row.")
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
+        )
+        if first != name:
+            raise UserError(
+                f"{path}, line {line}: is the prompt {name!r} the same as {first!r}? "
+                "Spell them alike, or rename one."
+            )
+        names.append(name)
+    return names
 
 
 def _numeric_columns(header: list[str], path: str | Path) -> dict[str, int]:

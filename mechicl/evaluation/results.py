@@ -14,13 +14,15 @@ from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.condition import Test
 from mechicl.evaluation.predictors import Predictors, baselines, estimator, open_all, reference_task
 from mechicl.evaluation.scoring import panel_of, require_causal, score, summarise
-from mechicl.evaluation.suites import PROFILE, build_tests
+from mechicl.evaluation.suites import PROFILE, build_tests, shares_labels
 from mechicl.model import Transformer
 from mechicl.progress import Progress
 from mechicl.tasks import Task, named_task
 from mechicl.tasks.task import MAX_POINTS
 
 PROMPTS = 1280
+# The error rate is empty unless least squares removes this share of the zero predictor's error.
+_LEAST_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def measure(
     asked = [suite] if isinstance(suite, str) else list(suite)
     longest = min(getattr(each, "max_points", MAX_POINTS) for each in opened.values())
     tests = build_tests([name for name in asked if isinstance(name, str)], task, longest)
+    tests = [_named_truly(test, opened) for test in tests]
     tests += [
         replace(test, columns={"suite": "custom"} | test.columns)
         for test in asked
@@ -94,17 +97,35 @@ def measure(
     return Results(_tidy(by_length, opened), _tidy(summary, opened), opened)
 
 
+def _named_truly(test: Test, predictors: Mapping[str, Any]) -> Test:
+    """Suites are built around one task, which not every model need have been trained on."""
+    trained = {n: p.task for n, p in predictors.items() if getattr(p, "origin", None)}
+    if test.columns["suite"] == "in-distribution":
+        if others := [
+            n for n, task in trained.items() if task.replace(points=test.task.points) != test.task
+        ]:
+            return replace(
+                test, name=f"{test.task.describe()} (not the task of {', '.join(others)})"
+            )
+    elif test.columns["suite"] == "unseen-labels" and (
+        others := [n for n, task in trained.items() if shares_labels(task, test.task)]
+    ):
+        return replace(test, name=f"{test.name} (seen by {', '.join(others)})")
+    return test
+
+
 def _rows(
     errors: Estimate, test: Test, predictors: Mapping[str, Any], axis: dict[str, Any], last: Any
 ) -> pd.DataFrame:
     """`errors` ends with the zero predictor's and least squares', which set the error rate."""
-    gap = (errors.draws[:, -2] - errors.draws[:, -1]).abs()
+    zero, gap = errors.draws[0, -2], errors.draws[:, -2] - errors.draws[:, -1]
+    gap = gap.where(gap[0] > _LEAST_GAIN * zero, torch.nan)
     tables = []
     for index, (name, predictor) in enumerate(predictors.items()):
         origin = getattr(predictor, "origin", None)
         columns = test.columns | {"test": test.name, "predictor": name} | axis
         columns |= errors[index].columns("error")
-        rate = Estimate(errors.draws[:, index] / gap.where(gap > 0, torch.nan))
+        rate = Estimate(errors.draws[:, index] / gap)
         columns |= rate.columns("error_rate", "rate_")
         columns["untrained"] = last >= (origin.trained_points if origin else np.inf)
         tables.append(pd.DataFrame(columns))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import product
 from typing import Any
 
 from mechicl.errors import UserError, look_up
@@ -10,13 +11,18 @@ from mechicl.evaluation.condition import Test
 from mechicl.evaluation.naim import coefficient_shift
 from mechicl.tasks import (
     TASKS,
-    GaussianMixture,
+    Exact,
+    HalfNormal,
     HalfSubspace,
+    Holed,
     Linear,
     Noisy,
+    Normal,
     Pool,
     Scaled,
     Skewed,
+    Sparse,
+    SquareRoot,
     Task,
     WordIndex,
     WordLabels,
@@ -46,12 +52,14 @@ def _has_real_inputs(task: Task) -> bool:
 
 
 def _scaled(task: Task, part: str, factor: float) -> Test:
-    shifted = task.replace(**{part: Scaled(of=getattr(task, part), factor=factor)})
+    shifted = task.widened(factor)
+    if part == "inputs":
+        shifted = task.replace(inputs=Scaled(of=task.inputs, factor=factor))
     return Test(f"{part} x {Fraction(factor).limit_denominator(10)}", shifted, {"level": factor})
 
 
 def _coefficient_scale(task: Task, _: int) -> list[Test]:
-    if not _has_real_inputs(task) or isinstance(task.base_function, GaussianMixture):
+    if not _has_real_inputs(task):
         return []
     return [_scaled(task, "coefficients", factor) for factor in (0.5, 2, 3, 5, 10)]
 
@@ -76,6 +84,11 @@ def _function_class(task: Task, _: int) -> list[Test]:
     names: Sequence[str] = ("linear", "quadratic") if task.has_word_labels else _SCALAR_CLASSES
     if task.dim == 1 and not task.has_word_labels:
         names = ["polynomial", *(name for name in names if name != "sparse")]
+    # What came with the training class does not carry over to the others.
+    if isinstance(task.base_function, SquareRoot) and isinstance(task.inputs, HalfNormal):
+        task = task.replace(inputs=Normal())
+    if isinstance(task.coefficients, Holed):
+        task = task.replace(coefficients=task.coefficients.of)
     return [Test(name, task.replace(**TASKS[name])) for name in names]
 
 
@@ -93,13 +106,15 @@ def _garg(task: Task, _: int) -> list[Test]:
             "half subspace": {"inputs": HalfSubspace()},
             "skewed covariance": {"inputs": Skewed()},
         }
+    tests = [Test(name, task.replace(**changes)) for name, changes in shifts.items()]
     # Garg et al. divide by the factor squared, which suits labels that scale with both parts.
-    linear = isinstance(task.base_function, Linear)
-    return [Test(name, task.replace(**changes)) for name, changes in shifts.items()] + [
-        replace(_scaled(task, part, factor), label_scale=factor if linear else 1)
-        for part in ("inputs", "coefficients")
-        for factor in (1 / 3, 1 / 2, 2, 3)
-    ]
+    rescale = type(task.base_function) in (Linear, Sparse) and isinstance(task.labels, Exact)
+    for part, factor in product(("inputs", "coefficients"), (1 / 3, 1 / 2, 2, 3)):
+        test = _scaled(task, part, factor)
+        tests.append(
+            replace(test, name=f"{test.name}, rescaled", label_scale=factor) if rescale else test
+        )
+    return tests
 
 
 def _sorted(task: Task, _: int) -> list[Test]:
@@ -111,20 +126,27 @@ def _long_prompts(task: Task, longest: int) -> list[Test]:
     return [Test(f"{points} points", task.replace(points=points))] if points > task.points else []
 
 
+def shares_labels(trained: Task, tested: Task) -> bool:
+    """Whether two tasks' word labels, which spread around their shifts, can meet."""
+    if not (isinstance(trained.labels, WordLabels) and isinstance(tested.labels, WordLabels)):
+        return False
+    (low, high), (start, end) = trained.labels.shift, tested.labels.shift
+    spread = trained.function.count if isinstance(trained.function, WordIndex) else 40
+    return (
+        not high - low + spread <= (start - low) % WORD_COUNT <= WORD_COUNT - spread - (end - start)
+    )
+
+
 def _unseen_labels(task: Task, _: int) -> list[Test]:
     if not isinstance(task.labels, WordLabels):
         return []
-    low, high = task.labels.shift
-    # Wang et al.'s ranges, and one opposite the training range in the table. A range is kept if
-    # its labels, which spread around the shift, cannot be those of training.
-    spread = task.function.count if isinstance(task.function, WordIndex) else 40
-    opposite = ((low + high + WORD_COUNT) // 2) % WORD_COUNT
-    ranges = [(10, 20), (500, 600), (3000, 3100), (opposite, opposite + 100)]
-    return [
+    # Wang et al.'s ranges, and one opposite the training range in the table.
+    opposite = ((sum(task.labels.shift) + WORD_COUNT) // 2) % WORD_COUNT
+    tests = [
         Test(f"shift {start}..{end}", task.replace(labels=task.labels.replace(shift=(start, end))))
-        for start, end in ranges
-        if high - low + spread <= (start - low) % WORD_COUNT <= WORD_COUNT - spread - (end - start)
+        for start, end in [(10, 20), (500, 600), (3000, 3100), (opposite, opposite + 100)]
     ]
+    return [test for test in tests if not shares_labels(task, test.task)]
 
 
 def _unseen_functions(task: Task, _: int) -> list[Test]:

@@ -2,9 +2,13 @@
 
 import json
 import unicodedata
-from itertools import product
+from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
+from torch import Generator
 
 from mechicl.delimited import parse_sheet
 from mechicl.errors import UserError, unknown
@@ -77,18 +81,25 @@ def reverse(word: str) -> str:
     return "".join(reversed(letters))
 
 
-def sentences() -> list[Sentence]:
-    """Every subject in every place with every outcome, so the 27 combinations are balanced."""
-    parts = read_toml(DATA / "sentences.toml")
-    options = [
-        [
-            (index, phrase)
-            for index, phrases in enumerate(parts[criterion].values())
-            for phrase in phrases
+def sentences(count: int, rng: Generator) -> list[Sentence]:
+    """Sentences whose three classes are independent and uniform, so all 27 are equally likely.
+
+    A phrase comes again only when its class has no other left. Otherwise a model could classify
+    by finding the query's phrase in its context.
+    """
+    classes, phrases = torch.randint(3, (count, len(CRITERIA)), generator=rng), []
+    for criterion, column in zip(CRITERIA, classes.T.tolist(), strict=True):
+        orders = [
+            cycle([own[i] for i in torch.randperm(len(own), generator=rng)])
+            for own in _phrases()[criterion].values()
         ]
-        for criterion in CRITERIA
-    ]
+        phrases.append([next(orders[index]) for index in column])
     return [
-        Sentence(f"{subject} in {place} {outcome}.", (sentiment, kind, location))
-        for (sentiment, outcome), (kind, subject), (location, place) in product(*options)
+        Sentence(f"{subject} in {place} {outcome}.", tuple(own))
+        for outcome, subject, place, own in zip(*phrases, classes.tolist(), strict=True)
     ]
+
+
+@cache
+def _phrases() -> dict[str, dict[str, list[str]]]:
+    return read_toml(DATA / "sentences.toml")

@@ -30,8 +30,14 @@ def _zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
+def _as_autocast(values: Tensor) -> Tensor:
+    kind = values.device.type
+    return values.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else values
+
+
 def _affine(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return functional.linear(values, weight.T, bias)
+    # Autocast would do this itself, except under vmap, where it leaves the bias and so the sum.
+    return functional.linear(values, weight.T, _as_autocast(bias))
 
 
 class Embed(nn.Module):
@@ -117,8 +123,7 @@ class Attention(nn.Module):
 
     def forward(self, normed: Residual, rows: slice = ALL_TOKENS) -> Residual:
         """The layer's output at the positions `rows`."""
-        if torch.is_autocast_enabled(normed.device.type):
-            normed = normed.to(torch.get_autocast_dtype(normed.device.type))  # once, not thrice
+        normed = _as_autocast(normed)  # once, and not for each of three projections
         q = self.hook_q(self.project(normed[:, rows], self.W_Q, self.b_Q))
         k = self.hook_k(self.project(normed, self.W_K, self.b_K))
         v = self.hook_v(self.project(normed, self.W_V, self.b_V))

@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -89,6 +90,13 @@ def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack)
     if (run := existing_run(spec, folder)) and run.finished:
         return None
     require_training_memory(spec, device)
+    last = spec.curriculum.stage(spec.task, spec.steps - 1, spec.steps, promotions=0)
+    if last != (spec.task.dim, spec.task.points):
+        warnings.warn(
+            f"In {spec.steps:,} steps the curriculum reaches only {last.dim} "
+            f"dimensions and {last.points} points.",
+            stacklevel=1,
+        )
     sample = _task_sample(spec.task)
     parent = None if run and run.record["files"] else _parent(spec)
     claims.enter_context(sole_writer(folder))
@@ -133,6 +141,10 @@ def existing_run(spec: RunSpec, folder: Path) -> Run | None:
         run.record["task_sample"], _task_sample(spec.task), rtol=1e-3, atol=1e-4
     ):
         differences = ["the code of its task has changed since"]
+    if not differences and run.record["parent"] and Path(spec.start_from or "", MANIFEST).exists():
+        source = Run(spec.start_from or "")
+        if run.record["parent"]["weights"] not in source.record["files"].values():
+            differences = [f"{source.name} had other weights when it started from them"]
     if differences:
         raise UserError(
             f"{folder} holds a run with a different spec: {'; '.join(differences)}. Choose another "

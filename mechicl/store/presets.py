@@ -32,7 +32,11 @@ def _small(name: str, summary: str, dim: int, points: int, steps: int, error: fl
 def _paper(name: str, dim: int, points: int, paper_steps: int = 500_000) -> Preset:
     task = named_task(name, dim=dim, points=points)
     fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3}
-    tuning: dict[str, dict[str, Any]] = {"fast": fast, "paper": {"steps": paper_steps}}
+    tuning: dict[str, dict[str, Any]] = {
+        "fast": fast,
+        "adam": fast | {"steps": 100_000, "learning_rate": 5e-4},
+        "paper": {"steps": paper_steps},
+    }
     return Preset(f"{name} at the papers' size", task, PAPER_SIZE, tuning)
 
 

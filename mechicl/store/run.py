@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,12 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self.name!r}, step {self.step} of {self.spec.steps})"
 
+    def until(self, step: int) -> "Run":
+        """The run as it stood at an earlier step."""
+        earlier = copy(self)
+        earlier.step, earlier.finished = step, step == self.spec.steps
+        return earlier
+
     def _read_manifest(self) -> dict[str, Any]:
         try:
             record = json.loads((self.folder / MANIFEST).read_bytes())
@@ -107,7 +114,9 @@ class Run:
         return safetensors.torch.load(self.read(file))
 
     def metric_rows(self) -> list[dict[str, Any]]:
-        return json.loads(self.read(metrics_file(self.step))) if self.record["files"] else []
+        return (
+            json.loads(self.read(metrics_file(self.record["step"]))) if self.record["files"] else []
+        )
 
     @property
     def metrics(self) -> pd.DataFrame:

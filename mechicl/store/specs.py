@@ -1,5 +1,6 @@
 """From a preset or a TOML file, and `--set` overrides, to a RunSpec."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,32 +8,29 @@ from typing import Any
 from mechicl.errors import UserError, look_up
 from mechicl.files import read_toml
 from mechicl.store.presets import PRESETS
-from mechicl.tasks import Task, named_task
+from mechicl.tasks import Task
+from mechicl.tasks.catalog import renamed
 from mechicl.training import Curriculum, RunSpec
 from mechicl.values import assign
 
 
-def make_spec(
-    source: str | Path | RunSpec = "lines", settings: Mapping[str, Any] | None = None
-) -> RunSpec:
-    """`source` is a preset or a TOML file. `settings` has dotted keys, such as `model.layers`."""
+def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any] | None) -> RunSpec:
+    """`source` is a preset, a TOML file or a spec. Each layer of dotted keys overrides the last."""
+    changes = [layer for layer in layers if layer]
+    if not isinstance(source, RunSpec) and str(source).lower().endswith(".toml"):
+        changes.insert(0, own := read_toml(source))
+        source = str(own.pop("preset", "lines"))
+    chosen = ChainMap(*map(dict, reversed(changes)))
     if isinstance(source, RunSpec):
-        recipe = (settings or {}).get("recipe", source.recipe)
-        data, changes = dict(source.replace(recipe=recipe)), list((settings or {}).items())
+        data = source.replace(recipe=chosen.get("recipe", source.recipe)).open_fields()
     else:
-        own = read_toml(source) if str(source).lower().endswith(".toml") else {"preset": source}
-        preset = look_up("preset", str(own.pop("preset", "lines")), PRESETS)
-        changes = [*own.items(), *(settings or {}).items()]
-        tuning = preset.tuning.get(str(dict(changes).get("recipe", "fast")), {})
+        preset = look_up("preset", str(source), PRESETS)
         data = {"task": preset.task, "model": preset.model}
-        changes = [*tuning.items(), *changes]
-    if "start_from" in dict(changes):
+        _apply(data, preset.tuning.get(str(chosen.get("recipe", "fast")), {}))
+    if "start_from" in chosen:
         data["curriculum"] = Curriculum()
-    size = {"dim": data["task"].dim, "points": data["task"].points}
-    # A whole task goes in before its parts, in whichever order the two were given.
-    for key, value in sorted(changes, key=lambda pair: pair[0] != "task" or type(pair[1]) is dict):
-        named = key == "task" and isinstance(value, str)
-        assign(data, key, named_task(value, **size) if named else value)
+    for layer in changes:
+        _apply(data, layer)
     return RunSpec.parse(data)
 
 
@@ -41,10 +39,15 @@ def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) 
     for key in settings:
         if key.partition(".")[0] != "task":
             raise UserError(f"Only the task can be changed here, as in task.points=60; got {key}.")
-    name = settings.get("task", name) if isinstance(settings.get("task", ""), str) else name
-    size: dict[str, Any] = {"dim": base.dim, "points": base.points} if base else {}
-    data = {"task": named_task(name, **size) if name else base or Task()}
-    for key, value in settings.items():
-        if key != "task" or isinstance(value, dict):
-            assign(data, key, value)
+    data = {"task": base or Task()}
+    _apply(data, ({"task": name} if name else {}) | dict(settings))
     return Task.parse(data["task"])
+
+
+def _apply(data: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """A whole goes in before its parts, in whichever order they were given."""
+    for key in sorted(changes, key=lambda key: key.removesuffix(".kind").count(".")):
+        value = changes[key]
+        if key == "task" and isinstance(value, str):
+            value = renamed(Task.parse(data["task"]), value)
+        assign(data, key, Curriculum() if (key, value) == ("curriculum", "none") else value)

@@ -12,10 +12,11 @@ from mechicl.tasks import Prompts
 from mechicl.training.trainer import training_batch
 
 
-def training_batches(run: Run, *, exact: bool = True) -> Iterator[Prompts]:
+def training_batches(run: Run, *, exact: bool = True, unseen: bool = False) -> Iterator[Prompts]:
     """The run's batches from the last back to the first, then those that it would have seen next.
 
-    Each device has its own generator. Without `exact`, the CPU's stands in for one that is absent.
+    `unseen` gives only the latter. Each device has its own generator.
+    Without `exact`, the CPU's stands in for one that is absent.
     """
     spec, rows, set_ups = run.spec, run.metric_rows(), run.record["environments"]
     here = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
@@ -26,7 +27,7 @@ def training_batches(run: Run, *, exact: bool = True) -> Iterator[Prompts]:
         )
         raise NotApplicable(f"{run.name} {reason}, so its training sequences cannot be redrawn.")
     starts, ends = [set_up["from_step"] for set_up in set_ups], [row["step"] for row in rows]
-    for step in chain(reversed(range(run.step)), count(run.step)):
+    for step in chain(reversed(range(0 if unseen else run.step)), count(run.step)):
         promotions = rows[min(bisect_right(ends, step), len(rows) - 1)]["promotions"] if rows else 0
         stage = spec.curriculum.stage(spec.task, step, spec.steps, promotions)
         device = devices[bisect_right(starts, step) - 1] if devices else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from mechicl.errors import look_up
 from mechicl.tasks import functions
-from mechicl.tasks.distributions import WORD_COUNT, HalfNormal, Words
+from mechicl.tasks.distributions import WORD_COUNT, HalfNormal, Holed, Words
 from mechicl.tasks.labels import Noisy, WordLabels
 from mechicl.tasks.priors import GaussianMixture, Mixture, Pool
 from mechicl.tasks.task import Task
@@ -49,3 +49,10 @@ TASKS: dict[str, dict[str, Any]] = {
 def named_task(name: str, *, dim: int = 5, **changes: Any) -> Task:
     """A task from the catalog. `dim` applies unless the task has a dimension of its own."""
     return Task.parse({"dim": dim} | look_up("task", name, TASKS) | changes)
+
+
+def renamed(task: Task, name: str) -> Task:
+    """A task from the catalog at the size of `task`. One dimension is not carried over."""
+    size = {"dim": task.dim} if task.dim > 1 else {}
+    kept = task.coefficients.of if isinstance(task.coefficients, Holed) else task.coefficients
+    return named_task(name, **size, points=task.points, order=task.order, coefficients=kept)

@@ -12,10 +12,10 @@ from mechicl.errors import UserError
 from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
 from mechicl.seeding import Stream, generator
-from mechicl.tasks.distributions import AnyDistribution, Normal
+from mechicl.tasks.distributions import AnyDistribution, Normal, Scaled
 from mechicl.tasks.functions import Affine, AnyFunction, FunctionClass, Parameters
 from mechicl.tasks.labels import AnyLabelMap, Exact, WordLabels
-from mechicl.tasks.priors import Pool
+from mechicl.tasks.priors import GaussianMixture, Pool
 from mechicl.tasks.queries import QUERY_RULES, QueryKind
 from mechicl.values import Value
 
@@ -93,6 +93,15 @@ class Task(Value):
     def error_scale(self) -> float:
         """The papers' normaliser for squared error, which is first averaged over a label."""
         return 1.0 if self.has_word_labels else self.function.error_scale(self.dim)
+
+    def widened(self, factor: float) -> "Task":
+        """The task with its coefficients scaled."""
+        if isinstance(prior := self.function, GaussianMixture):
+            means = [[factor * value for value in row] for row in prior.weight_means]
+            return self.replace(
+                function=prior.replace(weight_means=means, weight_std=factor * prior.weight_std)
+            )
+        return self.replace(coefficients=Scaled(of=self.coefficients, factor=factor))
 
     def describe(self) -> str:
         labels = "" if isinstance(self.labels, Exact) else f" with {self.labels.kind}"

@@ -1,5 +1,6 @@
 """Everything that decides a run's weights."""
 
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -47,6 +48,11 @@ class RunSpec(Value):
     def _task_by_name(cls, task: Any) -> Any:
         return named_task(task) if isinstance(task, str) else task
 
+    @field_validator("start_from", mode="before")
+    @classmethod
+    def _one_spelling(cls, path: Any) -> Any:
+        return str(Path(path)) if isinstance(path, str | Path) else path
+
     @field_validator("recipe")
     @classmethod
     def _known_recipe(cls, name: str) -> str:
@@ -74,11 +80,16 @@ class RunSpec(Value):
             raise UserError("head_decay needs a model with attention.")
         return self
 
+    def open_fields(self) -> dict[str, Any]:
+        """The fields, with a curriculum that is only the task's default left to be chosen anew."""
+        default = self.curriculum == RECIPES[self.recipe].curriculum(self.task)
+        return dict(self) | ({"curriculum": None} if default else {})
+
     def replace(self, **changes: Any) -> Self:
         """A new recipe brings its own steps, batch size, rate and curriculum."""
         if changes.get("recipe", self.recipe) != self.recipe:
             changes = dict.fromkeys(RECIPE_KEYS) | changes
-        return super().replace(**changes)
+        return self.parse(self.open_fields() | changes)
 
     def settings(self) -> dict[str, Any]:
         """The spec as dotted keys, without the one that cannot change what a run holds."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mechicl.model.tokens import X_TOKENS
 from mechicl.training.spec import RunSpec
@@ -45,7 +46,9 @@ class Stack(PaddedStep):
                 self.model, weights, (own,), {"rows": X_TOKENS, "bf16": self.bf16}
             )
 
-        return vmap(one)(self.weights, tokens)
+        # Under vmap, fused attention cannot tell that a backward pass follows, which then fails.
+        with sdpa_kernel(SDPBackend.MATH):
+            return vmap(one)(self.weights, tokens)
 
     def clip(self) -> None:
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]

@@ -1,6 +1,10 @@
 """One optimisation step: eager on a CPU, compiled and captured as a graph on CUDA."""
 
+import gc
+import os
 from collections.abc import Callable
+from importlib.util import find_spec
+from shutil import which
 
 import torch
 from jaxtyping import Float
@@ -117,8 +121,10 @@ class PaddedStep(Step):
         self.ys = torch.zeros(*shape, spec.task.y_dim, device=model.device)
         self.run: Callable[[], None] = lambda: self.optimise(self.xs, self.ys)
         if model.device.type == "cuda":
-            self.predict = torch.compile(self.predict, dynamic=False)  # type: ignore[method-assign]
             self.run = Graph(self.run, model.device)
+            # Without Triton, or the C compiler that it needs, the eager kernels are captured.
+            if find_spec("triton") and any(map(which, (os.environ.get("CC", "gcc"), "clang"))):
+                self.predict = torch.compile(self.predict, dynamic=False)  # type: ignore[method-assign]
 
     def load(self, xs: Inputs, ys: Labels, *member: int) -> None:
         """Short prompts leave old points behind them, which are masked out of the loss."""
@@ -146,11 +152,16 @@ class Graph:
         with torch.cuda.device(self.device):
             if self.calls <= self.EAGER_CALLS:
                 self.stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(self.stream):
+                # Each shape that this process trains counts as a recompilation.
+                with (
+                    torch.cuda.stream(self.stream),
+                    torch._dynamo.config.patch(recompile_limit=256),
+                ):
                     self.work()
                 torch.cuda.current_stream().wait_stream(self.stream)
                 return
             if self.calls == self.EAGER_CALLS + 1:
+                gc.collect()  # freeing an earlier run's graph in mid-capture would be an error
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.work()
             self.graph.replay()

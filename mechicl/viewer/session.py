@@ -53,8 +53,7 @@ class Shift(Value):
         labels = task.labels
         if isinstance(labels, WordLabels):
             labels = labels.replace(shift=[end + self.label_shift for end in labels.shift])
-        return task.replace(
-            coefficients=Scaled(of=task.coefficients, factor=self.sigma),
+        return task.widened(self.sigma).replace(
             inputs=Scaled(of=task.inputs, factor=self.input_scale, offset=self.input_offset),
             labels=labels,
             order=self.order,
