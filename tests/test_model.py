@@ -122,6 +122,13 @@ def test_an_edit_in_place_leaves_earlier_cached_values(model):
     assert cache["resid_post", 0].equal(clean["resid_post", 0])
 
 
+def test_inference_kernels_agree_with_float64():
+    model = random_model(width=128)
+    prompts = model.task.prompts(64)
+    fast = model.predict(prompts.xs, prompts.ys)
+    assert_close(fast, model.double().predict(prompts.xs, prompts.ys), atol=5e-4, rtol=0)
+
+
 def test_predict_ignores_autocast(model):
     prompts = model.task.prompts(3)
     with torch.autocast("cpu", torch.bfloat16):

@@ -13,6 +13,7 @@ from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
 from mechicl.model.architecture import Architecture, LensConfig
+from mechicl.model.kernels import affine, as_autocast, gelu
 from mechicl.model.tokens import ALL_TOKENS, Tokens
 
 Residual: TypeAlias = Float[Tensor, "batch pos d_model"]
@@ -30,23 +31,13 @@ def _zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-def _as_autocast(values: Tensor) -> Tensor:
-    kind = values.device.type
-    return values.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else values
-
-
-def _affine(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    # Autocast would do this itself, except under vmap, where it leaves the bias and so the sum.
-    return functional.linear(values, weight.T, _as_autocast(bias))
-
-
 class Embed(nn.Module):
     def __init__(self, cfg: LensConfig) -> None:
         super().__init__()
         self.W_E, self.b_E = _zeros(cfg.d_vocab, cfg.d_model), _zeros(cfg.d_model)
 
     def forward(self, tokens: Tokens) -> Residual:
-        return _affine(tokens, self.W_E, self.b_E)
+        return affine(tokens, self.W_E, self.b_E)
 
 
 class PosEmbed(nn.Module):
@@ -65,7 +56,7 @@ class Unembed(nn.Module):
         self.W_U, self.b_U = _zeros(cfg.d_model, cfg.d_vocab_out), _zeros(cfg.d_vocab_out)
 
     def forward(self, residual: Residual) -> Float[Tensor, "batch pos y_dim"]:
-        return _affine(residual, self.W_U, self.b_U)
+        return affine(residual, self.W_U, self.b_U)
 
 
 class LayerNorm(nn.Module):
@@ -123,7 +114,7 @@ class Attention(nn.Module):
 
     def forward(self, normed: Residual, rows: slice = ALL_TOKENS) -> Residual:
         """The layer's output at the positions `rows`."""
-        normed = _as_autocast(normed)  # once, and not for each of three projections
+        normed = as_autocast(normed)  # once, and not for each of three projections
         q = self.hook_q(self.project(normed[:, rows], self.W_Q, self.b_Q))
         k = self.hook_k(self.project(normed, self.W_K, self.b_K))
         v = self.hook_v(self.project(normed, self.W_V, self.b_V))
@@ -134,11 +125,11 @@ class Attention(nn.Module):
         z = self.hook_z(z.transpose(1, 2))
         if is_hooked(self.hook_result):
             return self.hook_result(torch.einsum("bphe,hed->bphd", z, self.W_O)).sum(2) + self.b_O
-        return _affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
+        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
 
     @staticmethod
     def project(normed: Residual, weight: Tensor, bias: Tensor) -> PerHead:
-        flat = _affine(normed, weight.transpose(0, 1).flatten(1), bias.flatten())
+        flat = affine(normed, weight.transpose(0, 1).flatten(1), bias.flatten())
         return flat.unflatten(-1, bias.shape)
 
     def _mix(
@@ -178,9 +169,11 @@ class MLP(nn.Module):
         self.hook_pre, self.hook_post = HookPoint(), HookPoint()
 
     def forward(self, normed: Residual) -> Residual:
-        pre = self.hook_pre(_affine(normed, self.W_in, self.b_in))
-        post = self.hook_post(functional.gelu(pre, approximate="tanh"))
-        return _affine(post, self.W_out, self.b_out)
+        if is_hooked(self.hook_pre):
+            post = gelu(self.hook_pre(affine(normed, self.W_in, self.b_in)))
+        else:
+            post = affine(normed, self.W_in, self.b_in, then_gelu=True)
+        return affine(self.hook_post(post), self.W_out, self.b_out)
 
 
 class Block(nn.Module):

@@ -1,0 +1,38 @@
+"""The affine map that every layer uses, by the quickest route that gives the same answer."""
+
+import platform
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# oneDNN multiplies in float32 twice as fast as PyTorch's default does on AMD processors, and can
+# apply GELU on the way. Its operator has no derivative, and costs more to set up.
+_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+_ONEDNN_FROM_PRODUCTS = 2**21
+
+
+def as_autocast(values: Tensor) -> Tensor:
+    kind = values.device.type
+    return values.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else values
+
+
+def gelu(values: Tensor) -> Tensor:
+    return functional.gelu(values, approximate="tanh")
+
+
+def affine(values: Tensor, weight: Tensor, bias: Tensor, then_gelu: bool = False) -> Tensor:
+    # Autocast would cast the bias itself, except under vmap, where the sum would stay float32.
+    bias = as_autocast(bias)
+    inferring = (
+        values.is_cpu
+        and not torch.is_grad_enabled()
+        and values.dtype == bias.dtype == torch.float32
+    )
+    if inferring and _HAS_ONEDNN and values.numel() * len(bias) >= _ONEDNN_FROM_PRODUCTS:
+        then = ("gelu", [], "tanh") if then_gelu else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(values, weight.T, bias, *then)
+    result = functional.linear(values, weight.T, bias)
+    return gelu(result) if then_gelu else result
