@@ -2,22 +2,21 @@
 
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import estimators, language, pages, probing, training
 from mechicl.errors import look_up
 
+# Each benchmark's module, which is imported only if it is chosen.
 BENCHMARKS = {
-    "lines": training.lines,
-    "presets": training.presets,
-    "estimators": estimators.estimators,
-    "heads": probing.heads,
-    "bank": probing.bank,
-    "pages": pages.pages,
-    "language": language.language,
+    **dict.fromkeys(["lines", "presets"], "training"),
+    **dict.fromkeys(["steps", "stack"], "steps"),
+    **dict.fromkeys(["heads", "bank"], "probing"),
+    **{name: name for name in ["estimators", "pages", "language"]},
 }
 
-chosen = [look_up("benchmark", name, BENCHMARKS) for name in sys.argv[1:] or BENCHMARKS]
+modules = {name: look_up("benchmark", name, BENCHMARKS) for name in sys.argv[1:] or BENCHMARKS}
+chosen = [getattr(import_module(f"benchmarks.{module}"), name) for name, module in modules.items()]
 print("| Work | mechicl (s) | Peer (s) | Ratio | Target | Note |\n|---|--:|--:|--:|---|---|")
 for benchmark in chosen:
     with tempfile.TemporaryDirectory() as folder:

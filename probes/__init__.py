@@ -3,7 +3,7 @@
 from mechicl.probes.ablation import Intervention, ablate, head_ablation
 from mechicl.probes.algorithms import algorithm, algorithm_steps, class_preference
 from mechicl.probes.boundaries import boundary, layer_norm_bounds, response_curve, saturation
-from mechicl.probes.catalog import PROBES, probe
+from mechicl.probes.catalog import PROBES
 from mechicl.probes.circuits import induction_heads, minimal_circuit
 from mechicl.probes.heads import (
     composition,
@@ -31,5 +31,6 @@ from mechicl.probes.residual import (
     layer_readout,
     linear_probes,
 )
+from mechicl.probes.runner import probe
 from mechicl.probes.study import Plan
 from mechicl.probes.study_report import ablation_report

@@ -176,12 +176,12 @@ def test_a_mixture_of_experts_is_seen_to_follow_the_better_class():
 
 def test_every_probe_works_on_the_equivariant_model(tmp_path):
     model = mechicl.train(
-        "lines-equivariant", tmp_path, TINY | {"steps": 150}, device="cpu"
+        "lines-equivariant", tmp_path, TINY | {"steps": 150, "snapshots": 2}, device="cpu"
     ).model()
     refused = set()
     for name in probes.PROBES:
         try:
-            assert "<h2>" in probes.probe(name, model, prompts=50, companions=False).html()
+            assert "<h2>" in probes.probe(name, model, prompts=50, snapshots=True).html()
         except NotApplicable:
             refused.add(name)
     assert refused == {"hole", "class-preference"}

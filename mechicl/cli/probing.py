@@ -36,11 +36,11 @@ def probe(
     result = probes.probe(
         name,
         model,
+        options,
         step=step,
         device=pick_device(device),
         snapshots=snapshots,
         companions=bool(out) or not (as_json or as_csv),
-        **options,
     )
     show(result.table, as_json, as_csv)
     note("\n".join(result.findings))

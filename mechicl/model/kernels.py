@@ -32,7 +32,7 @@ def affine(values: Tensor, weight: Tensor, bias: Tensor, then_gelu: bool = False
         and values.dtype == bias.dtype == torch.float32
     )
     if inferring and _HAS_ONEDNN and values.numel() * len(bias) >= _ONEDNN_FROM_PRODUCTS:
-        then = ("gelu", [], "tanh") if then_gelu else ("none", [], "")
+        then: tuple[object, ...] = ("gelu", [], "tanh") if then_gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(values, weight.T, bias, *then)
     result = functional.linear(values, weight.T, bias)
     return gelu(result) if then_gelu else result

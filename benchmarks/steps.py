@@ -1,0 +1,46 @@
+"""One training step, on a GPU if there is one."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import mechicl
+from benchmarks.gpt2_peer import Peer
+from benchmarks.timing import Row, seconds
+from mechicl.hardware import pick_device
+from mechicl.training import Trainer
+from mechicl.training.stack import Stack
+
+DEVICE = pick_device()
+ON_GPU = DEVICE.type == "cuda"
+_WHOLE_TASK = {"batch_size": 64, "curriculum": "none"}
+
+
+def per_call(step: Callable[[], None], calls: int) -> float:
+    """Many calls to one reading of the clock, so that a GPU's queue stays full."""
+    calls = 50 if ON_GPU else calls
+    return seconds(lambda: [step() for _ in range(calls)], repeats=3, warm_up=1) / calls
+
+
+def steps(_: Path) -> Iterator[Row]:
+    for preset, calls in (("lines", 15), ("paper-linear", 1)):
+        spec = mechicl.make_spec(preset, _WHOLE_TASK)
+        work = f"{DEVICE.type} step, {spec.model.layers} x {spec.model.width}, batch 64"
+        ours, peer = per_call(Trainer(spec, DEVICE).advance, calls), Peer(spec, DEVICE.type)
+        yield Row(
+            work, ours, per_call(peer.step, calls), "10x" if ON_GPU else "2.5x", "float32 peer"
+        )
+        if ON_GPU:
+            peer.forward = torch.compile(
+                torch.autocast("cuda", torch.bfloat16)(peer.forward), mode="reduce-overhead"
+            )
+            yield Row(work, ours, per_call(peer.step, calls), "2x", "bf16, compiled peer")
+
+
+def stack(_: Path) -> Iterator[Row]:
+    specs = [mechicl.make_spec("lines", {"seed": seed}) for seed in range(32 if ON_GPU else 4)]
+    alone = per_call(Trainer(specs[0], DEVICE).update, 5)
+    together = per_call(Stack([Trainer(spec, DEVICE) for spec in specs]).update, 2)
+    work = f"{DEVICE.type} step of {len(specs)} stacked models"
+    yield Row(work, together, len(specs) * alone, "8x" * ON_GPU, "peer: our own, one at a time")

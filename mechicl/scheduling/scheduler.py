@@ -1,0 +1,134 @@
+"""Where jobs run, and how many runs become jobs."""
+
+import multiprocessing
+import signal
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from mechicl.errors import UserError
+from mechicl.hardware import pick_device
+from mechicl.progress import Progress
+from mechicl.scheduling.job import Failures, Job
+from mechicl.scheduling.local import in_workers
+from mechicl.scheduling.slurm import Slurm, on_slurm
+from mechicl.store.fit import existing_run, fit_together
+from mechicl.store.run import checksum
+from mechicl.training import RunSpec
+from mechicl.training.stack import stack_key
+
+# A stack holds at most this many models, and this many activations (4 GiB in float32).
+STACK_MODELS, STACK_NUMBERS = 32, 2**30
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """`folder` is where runs and Slurm's logs go."""
+
+    folder: Path
+    workers: int | None = None
+    device: str | None = None
+    slurm: Slurm | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.slurm.gpus > 0 if self.slurm else pick_device(self.device).type == "cuda"
+
+    @property
+    def slots(self) -> list[str]:
+        """The device of each worker."""
+        device = str(pick_device(self.device))
+        devices = (
+            [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+            if device == "cuda"
+            else [device]
+        )
+        count = self.workers or (torch.get_num_threads() if device == "cpu" else len(devices))
+        return [devices[index % len(devices)] for index in range(count)]
+
+    def folder_of(self, spec: RunSpec) -> Path:
+        """Named by the spec, so that equal specs share a folder and train once."""
+        name = f"{spec.task.function.kind}-{spec.model.layers}L{spec.model.heads}H-seed{spec.seed}"
+        return self.folder.absolute() / "runs" / f"{name}-{checksum(spec.settings())[:10]}"
+
+    def is_trained(self, spec: RunSpec) -> bool:
+        with suppress(UserError):
+            return bool((run := existing_run(spec, self.folder_of(spec))) and run.finished)
+        return False
+
+    def plan(self, specs: Sequence[RunSpec]) -> tuple[pd.DataFrame, float]:
+        """The distinct runs, and a rough number of minutes for those still to train."""
+        rows = [
+            {"run": folder.name, "task": spec.task.describe(), "width": spec.model.width}
+            | {"steps": spec.steps, "trained": self.is_trained(spec)}
+            | {"estimated_minutes": _estimated_seconds(spec, self.on_gpu) / 60}
+            for folder, spec in {self.folder_of(spec): spec for spec in specs}.items()
+        ]
+        table = pd.DataFrame(
+            rows, columns=["run", "task", "width", "steps", "trained", "estimated_minutes"]
+        )
+        left = table["estimated_minutes"][~table["trained"].astype(bool)].tolist()
+        return table, max(
+            [sum(left) / (self.slurm.at_once if self.slurm else len(self.slots)), *left]
+        )
+
+    def train(self, specs: Sequence[RunSpec]) -> Failures:
+        """Train what is not yet finished, longest first. Failures are by folder."""
+        stacks: dict[object, dict[Path, RunSpec]] = defaultdict(dict)
+        for spec in sorted(specs, key=training_flops, reverse=True):
+            if not self.is_trained(spec):
+                stacks[stack_key(spec)][self.folder_of(spec)] = spec
+        jobs = []
+        for stack in stacks.values():
+            members, spec = list(stack.items()), next(iter(stack.values()))
+            numbers = spec.batch_size * spec.model.layers * spec.model.activations(spec.task.points)
+            size = max(1, min(STACK_MODELS, STACK_NUMBERS // numbers)) if self.on_gpu else 1
+            for start in range(0, len(members), size):
+                dumps = {str(folder): each.dump() for folder, each in members[start : start + size]}
+                jobs.append(Job(tuple(dumps), partial(_train, dumps)))
+        return self.run("Training", jobs)
+
+    def run(self, title: str, jobs: Sequence[Job]) -> Failures:
+        with Progress(title, len(jobs)) as progress:
+            if self.slurm and jobs:
+                results = on_slurm(jobs, self.slurm, self.folder, progress)
+            elif len(jobs) <= 1 or (len(self.slots) == 1 and not self.on_gpu):
+                results = [job(self.slots[0]) for job in progress.over(jobs)]
+            else:
+                results = in_workers(jobs, self.slots, progress)
+        return {name: reason for failures in results for name, reason in failures.items()}
+
+
+def training_flops(spec: RunSpec) -> float:
+    tokens, shape = 2 * spec.task.points, spec.model
+    attention = 2 * shape.layers * tokens * shape.heads * shape.d_head * shape.has_attention
+    return 6.0 * spec.steps * spec.batch_size * tokens * (shape.block_weights() + attention)
+
+
+def _estimated_seconds(spec: RunSpec, on_gpu: bool) -> float:
+    """The CPU's rate is that of one core with bf16 units. The GPU's is a guess."""
+    rate, overhead = (5e13, 1e-3) if on_gpu else (1.3e11, 2e-3)
+    return (training_flops(spec) / rate + overhead * spec.steps) * (
+        2 if spec.recipe == "paper" else 1
+    )
+
+
+def _train(dumps: Mapping[str, Any], device: torch.device) -> Failures:
+    parent = multiprocessing.parent_process()
+
+    def stop_if_orphaned(_: object) -> None:
+        # Otherwise a killed command's workers would keep its runs locked.
+        if parent and not parent.is_alive():
+            signal.raise_signal(signal.SIGTERM)
+
+    specs = {Path(folder): RunSpec.parse(dump) for folder, dump in dumps.items()}
+    return {
+        str(folder): str(e) for folder, e in fit_together(specs, device, stop_if_orphaned).items()
+    }
