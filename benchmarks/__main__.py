@@ -9,7 +9,7 @@ from mechicl.errors import look_up
 
 # Each benchmark's module, which is imported only if it is chosen.
 BENCHMARKS = {
-    **dict.fromkeys(["lines", "presets"], "training"),
+    **dict.fromkeys(["lines", "equivariant", "presets"], "training"),
     **dict.fromkeys(["steps", "stack"], "steps"),
     **dict.fromkeys(["heads", "bank"], "probing"),
     **{name: name for name in ["estimators", "pages", "language"]},

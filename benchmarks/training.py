@@ -25,6 +25,15 @@ def lines(folder: Path) -> Iterator[Row]:
         yield Row(f"mechicl train {name}", elapsed, PEER_STEPS * step, "20x" * bool(flags), note)
 
 
+def equivariant(folder: Path) -> Iterator[Row]:
+    elapsed, _ = command(
+        "train", "lines-equivariant", "--device=cpu", "--no-report", "--out", folder
+    )
+    errors = mechicl.evaluate(folder, "coefficient-shift", by_length=False)["error"]
+    note = f"error {errors.iloc[0]:.2g} at σ = 1 and {errors.iloc[-1]:.2g} at σ = 10"
+    yield Row("mechicl train lines-equivariant", elapsed, target="300 s", note=note)
+
+
 def presets(folder: Path) -> Iterator[Row]:
     for name in (
         "linear",
@@ -33,7 +42,6 @@ def presets(folder: Path) -> Iterator[Row]:
         "mixture",
         "retrieval",
         "linear-retrieval",
-        "lines-equivariant",
     ):
         elapsed, _ = command("train", name, "--device=cpu", "--no-report", "--out", folder / name)
         errors = mechicl.evaluate(

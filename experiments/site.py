@@ -16,6 +16,13 @@ from mechicl.training import RECIPES
 NOT_JUDGED, NOT_RUN = "not judged", "not run"
 
 
+def _seed_counts(table: pd.DataFrame) -> str:
+    """How many seeds each trained model has."""
+    if not {"model", "seed"} <= set(table):
+        return ""
+    return " or ".join(map(str, sorted(set(table.groupby("model")["seed"].nunique()))))
+
+
 def judge(
     experiments: Sequence[Experiment],
     tables: Mapping[str, pd.DataFrame],
@@ -26,7 +33,7 @@ def judge(
     rows = []
     for each in experiments:
         table = tables.get(each.id)
-        seeds = table["seed"].nunique() if table is not None and "seed" in table else 1
+        seeds = "" if table is None else _seed_counts(table)
         for claim in each.claims:
             verdict = NOT_RUN if table is None else NOT_JUDGED
             if table is not None and scale.name != "smoke":
@@ -35,7 +42,7 @@ def judge(
                 except Exception as error:
                     failures[each.id] = f"The claim “{claim.text}” raised {error!r}."
             rows.append((each.id, verdict, claim.text, seeds))
-    return pd.DataFrame(rows, columns=["experiment", "verdict", "claim", "most_seeds"])
+    return pd.DataFrame(rows, columns=["experiment", "verdict", "claim", "seeds"])
 
 
 def site(

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log or a notebook."""
 
+import multiprocessing
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ _showing = ContextVar("showing", default=False)
 
 
 class Progress(ExitStack):
-    """Only the outermost one shows, so that work can report itself wherever it is called from."""
+    """Only the main process's outermost one shows, so work can report itself from anywhere."""
 
     def __init__(self, title: str, total: int) -> None:
         super().__init__()
@@ -34,7 +35,7 @@ class Progress(ExitStack):
         )
         self.task = self.bar.add_task(title, total=total, note="")
         self.last_line = time.monotonic()
-        self.outermost = not _showing.get()
+        self.outermost = not _showing.get() and multiprocessing.parent_process() is None
 
     def __enter__(self) -> Self:
         self.callback(_showing.reset, _showing.set(True))

@@ -105,7 +105,9 @@ class HeadViewer {
       cell.classList.toggle("open", head === this.choice.head);
       cell.classList.toggle("ablated", this.choice.ablated.includes(names[head]));
       const button = Object.assign(add(cell, "button"), { onclick: () => this.choose({ head }) });
-      this.paint(add(button, "canvas"), head);
+      const small = this.paint(add(button, "canvas"), head);
+      // Sharp cells when a map is enlarged. When it is shrunk, smoothing keeps thin stripes visible.
+      small.style.imageRendering = this.scene.tokens.length <= 64 ? "pixelated" : "auto";
       add(button, "span", "", names[head] + (score ? ` ${score[head].toFixed(2)}` : ""));
       if (this.listen) this.switchFor(cell, names[head], "ablate");
     }
