@@ -92,7 +92,8 @@ def test_a_requeued_job_ends_with_the_weights_of_an_unbroken_one(cluster, tmp_pa
         job = ask("squeue", "--noheader", "--format=%F").split()[0] + "_0"
         ask("scancel", "--signal=USR2", job)  # the warning of a time-out
         wait_for(lambda: ask("squeue", "--noheader", f"--jobs={job}", "--format=%T") == "PENDING")
-        ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes
+        # Slurm would wait two minutes. In the very second of the requeue, it would refuse the job.
+        ask("scontrol", "update", f"JobId={job}", "StartTime=now+5")
         assert failures.result() == {}
     requeued, unbroken = (mechicl.open_run(scheduler.folder_of(each)) for each in (spec, twin))
     assert [len(run.record["environments"]) for run in (requeued, unbroken)] == [2, 1]
