@@ -78,10 +78,9 @@ class Reproduction:
         self.folder = scheduler.folder / (
             scale.name + f"-{scale.recipe}" * (scale.recipe != "fast")
         )
-        self.sources = {each.id: name for name in names or CATALOG for each in _named(name)}
-        self.experiments = list(
-            {each.id: each for name in names or CATALOG for each in _named(name)}.values()
-        )
+        found = {each.id: (name, each) for name in names or CATALOG for each in _named(name)}
+        self.sources = {key: name for key, (name, _) in found.items()}
+        self.experiments = [each for _, each in found.values()]
 
     def listing(self) -> pd.DataFrame:
         rows = [(each.id, each.title, len(each.claims)) for each in self.experiments]

@@ -100,8 +100,7 @@ def algorithm(
     names = dict.fromkeys([*_GENERIC, *baselines(task), *_class_estimators(task.base_function)])
     rivals = _opened([*names, *candidates], task)
     samples = [task.widened(factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
-    clipped = fitted_clip(subject, task, samples)
-    rivals[f"clipped-least-squares:bound={dict(clipped)['bound']:g}"] = clipped
+    rivals |= fitted_clip(subject, task, samples)
     other_class = "linear" if task.base_function.kind == "quadratic" else "quadratic"
     tests = key_tests(task) + build_tests([other_class], task)
     tables = []
@@ -147,14 +146,13 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
     if not isinstance(function, FeatureLinear):
         raise NotApplicable(f"These solvers cannot fit {function.kind}, which has no feature map.")
 
-    def features(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def features(tokens: Tensor) -> Tensor:
         residuals, scale = streams(model, tokens)
-        return (torch.nn.functional.layer_norm(residuals, residuals.shape[-1:]) * scale)[
-            :, :, 1:
-        ], scale
+        normed = torch.nn.functional.layer_norm(residuals, residuals.shape[-1:])
+        return (normed * scale)[:, :, 1:].flatten(1, 2)
 
     for drawn, tokens in batches(model, 512, seed, stream=Stream.REFERENCE):
-        fit.add(features(tokens)[0].flatten(1, 2), drawn.ys[:, 1:].flatten(0, 1))
+        fit.add(features(tokens), drawn.ys[:, 1:].flatten(0, 1))
     solvers = [
         (name, n, kind(features=function, steps=n))
         for name, (kind, ns) in _SOLVERS.items()
@@ -162,7 +160,7 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
     ]
     gaps = RunningMean()
     for drawn, tokens in batches(model, prompts, seed):
-        read = fit(features(tokens)[0].flatten(1, 2)).reshape(-1, 1, len(tokens), task.points - 1)
+        read = fit(features(tokens)).reshape(-1, 1, len(tokens), task.points - 1)
         solved = torch.stack([guess(solver, drawn)[:, 1:] for _, _, solver in solvers])
         gaps.add(_relative_gap(read, solved).permute(2, 0, 1))
     result, rows = gaps.result(), []

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable
-from mechicl.estimators import ClippedLeastSquares, Estimator
 from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.predictors import estimator
 from mechicl.predictor import Predictor
@@ -35,8 +34,8 @@ def guess(predictor: Predictor, prompts: Prompts) -> Tensor:
     return torch.as_tensor(predictor.predict(prompts.xs, prompts.ys))[..., 0].double()
 
 
-def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> Estimator:
-    """Least squares, clipped at the bound that brings it closest to the subject on `samples`."""
+def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> dict[str, Predictor]:
+    """By name: least squares, clipped at the bound that best fits the subject on `samples`."""
     later = slice(task.points // 2, None)
     theirs, exact = (
         torch.cat([guess(each, prompts)[:, later] for prompts in samples])
@@ -45,7 +44,8 @@ def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> E
     bounds = exact.abs().max() * torch.logspace(1, -3, 401, dtype=torch.float64)
     gaps = torch.stack([(exact.clamp(-bound, bound) - theirs).square().mean() for bound in bounds])
     bound = float(f"{bounds[gaps.argmin()]:.3g}")
-    return ClippedLeastSquares(bound=bound, **ClippedLeastSquares.defaults_for(task))
+    name = f"clipped-least-squares:bound={bound:g}"
+    return {name: estimator(name, task)}
 
 
 def ranking(names: Sequence[str], gaps: Estimate, **columns: object) -> pd.DataFrame:

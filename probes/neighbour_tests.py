@@ -66,8 +66,7 @@ def projection_agreement(
         rivals: dict[str, Predictor] = {
             n: estimator(n, task) for n in ("least-squares", "ridge", "nearest-neighbours")
         }
-        clipped = fitted_clip(subject, task, samples)
-        rivals[f"clipped-least-squares:bound={dict(clipped)['bound']:g}"] = clipped
+        rivals |= fitted_clip(subject, task, samples)
         rivals |= {projection.name: projection for projection, _ in fits}
         closest = min(fits, key=lambda fit: fit[1])[0].name
         for done, (name, each) in enumerate(tasks.items(), len(DISTANCES) + 1):

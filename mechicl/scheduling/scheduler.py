@@ -58,6 +58,9 @@ class Scheduler:
         name = f"{spec.task.function.kind}-{spec.model.layers}L{spec.model.heads}H-seed{spec.seed}"
         return self.folder.absolute() / "runs" / f"{name}-{checksum(spec.settings())[:10]}"
 
+    def _distinct(self, specs: Sequence[RunSpec]) -> dict[Path, RunSpec]:
+        return {self.folder_of(spec): spec for spec in specs}
+
     def is_trained(self, spec: RunSpec) -> bool:
         with suppress(UserError):
             return bool((run := existing_run(spec, self.folder_of(spec))) and run.finished)
@@ -69,7 +72,7 @@ class Scheduler:
             {"run": folder.name, "task": spec.task.describe(), "width": spec.model.width}
             | {"steps": spec.steps, "trained": self.is_trained(spec)}
             | {"estimated_minutes": _estimated_seconds(spec, self.on_gpu) / 60}
-            for folder, spec in {self.folder_of(spec): spec for spec in specs}.items()
+            for folder, spec in self._distinct(specs).items()
         ]
         table = pd.DataFrame(
             rows, columns=["run", "task", "width", "steps", "trained", "estimated_minutes"]
@@ -82,7 +85,7 @@ class Scheduler:
     def train(self, specs: Sequence[RunSpec]) -> Failures:
         """Train what is not yet finished, longest first. Failures are by folder."""
         stacks: dict[object, dict[Path, RunSpec]] = defaultdict(dict)
-        for spec in sorted(specs, key=training_flops, reverse=True):
+        for spec in sorted(self._distinct(specs).values(), key=training_flops, reverse=True):
             if not self.is_trained(spec):
                 stacks[stack_key(spec)][self.folder_of(spec)] = spec
         jobs = []
