@@ -6,6 +6,7 @@ from transformer_lens import patching
 
 from mechicl import UserError
 from mechicl.model.tokens import X_TOKENS
+from mechicl.predictor import at_each_query
 from mechicl.tasks import named_task
 
 SHAPES = [
@@ -127,6 +128,25 @@ def test_inference_kernels_agree_with_float64():
     prompts = model.task.prompts(64)
     fast = model.predict(prompts.xs, prompts.ys)
     assert_close(fast, model.double().predict(prompts.xs, prompts.ys), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", SHAPES + OWN_SHAPES, ids=str)
+def test_queries_in_one_pass_equal_a_pass_for_each(shape):
+    model = random_model(**shape)
+    p = model.task.replace(query="quadrant").prompts(5)
+    expected = at_each_query(model.predict, p.xs, p.ys, p.queries)
+    assert_close(model.predict_queries(p.xs, p.ys, p.queries), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES + OWN_SHAPES, ids=str)
+def test_the_bf16_path_follows_float32_in_outputs_and_gradients(shape):
+    model, results = random_model(**shape), []
+    for bf16 in (False, True):
+        output = model(tokens_for(model, 32), rows=X_TOKENS, bf16=bf16)
+        gradients = torch.autograd.grad(output.square().mean(), list(model.parameters()))
+        results.append((output, torch.cat([gradient.flatten() for gradient in gradients])))
+    for exact, quick in zip(*results, strict=True):
+        assert 0 < (quick - exact).norm() < 0.03 * exact.norm()
 
 
 def test_predict_ignores_autocast(model):

@@ -20,7 +20,9 @@ def as_autocast(values: Tensor) -> Tensor:
 
 
 def gelu(values: Tensor) -> Tensor:
-    return functional.gelu(values, approximate="tanh")
+    # On a CPU only the erf form has a fast kernel. The two differ by less than bf16's own noise.
+    quick = values.is_cpu and values.dtype == torch.bfloat16
+    return functional.gelu(values, approximate="none" if quick else "tanh")
 
 
 def affine(values: Tensor, weight: Tensor, bias: Tensor, then_gelu: bool = False) -> Tensor:

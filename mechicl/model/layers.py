@@ -6,7 +6,7 @@ A part takes a fused kernel while nothing hooks the points that the kernel would
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn import functional
 from transformer_lens import FactoredMatrix
@@ -14,12 +14,13 @@ from transformer_lens.hook_points import HookPoint
 
 from mechicl.model.architecture import Architecture, LensConfig
 from mechicl.model.kernels import affine, as_autocast, gelu
-from mechicl.model.tokens import ALL_TOKENS, Tokens
+from mechicl.model.tokens import ALL_TOKENS, Places, Tokens, visible
 
 Residual: TypeAlias = Float[Tensor, "batch pos d_model"]
 PerHead: TypeAlias = Float[Tensor, "batch pos head d_head"]
 
 SIGNED_AVERAGING_POWER = 1.5
+_BF16_LANES = 32
 
 
 def is_hooked(*modules: nn.Module) -> bool:
@@ -45,9 +46,10 @@ class PosEmbed(nn.Module):
         super().__init__()
         self.W_pos = _zeros(cfg.n_ctx, cfg.d_model)
 
-    def forward(self, tokens: Tokens) -> Residual:
+    def forward(self, tokens: Tokens, places: Places | None = None) -> Residual:
         # A copy, so that a hook which edits in place cannot reach the weights.
-        return self.W_pos[: tokens.shape[1]].repeat(len(tokens), 1, 1)
+        rows = slice(tokens.shape[1]) if places is None else places
+        return self.W_pos[rows].repeat(len(tokens), 1, 1)
 
 
 class Unembed(nn.Module):
@@ -78,11 +80,11 @@ def norm_if(wanted: bool, cfg: LensConfig) -> LayerNorm | nn.Identity:
     return LayerNorm(cfg) if wanted else nn.Identity()
 
 
-def _rotate(vectors: PerHead, rows: slice, length: int) -> PerHead:
+def _rotate(vectors: PerHead, places: Places) -> PerHead:
     """Rotary positions on adjacent pairs of coordinates, with base 10,000."""
     width, device = vectors.shape[-1], vectors.device
     rates = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
-    angles = torch.arange(length, device=device)[rows, None, None] * rates
+    angles = places[:, None, None] * rates
     cos, sin, even, odd = angles.cos(), angles.sin(), vectors[..., ::2], vectors[..., 1::2]
     rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
     return rotated.flatten(-2).to(vectors.dtype)
@@ -112,16 +114,21 @@ class Attention(nn.Module):
     def OV(self) -> FactoredMatrix:
         return FactoredMatrix(self.W_V, self.W_O)
 
-    def forward(self, normed: Residual, rows: slice = ALL_TOKENS) -> Residual:
-        """The layer's output at the positions `rows`."""
+    def forward(
+        self, normed: Residual, rows: slice = ALL_TOKENS, places: Places | None = None
+    ) -> Residual:
+        """The layer's output at the tokens `rows`."""
+        causal = places is None and rows == ALL_TOKENS
+        places = torch.arange(normed.shape[1], device=normed.device) if places is None else places
         normed = as_autocast(normed)  # once, and not for each of three projections
         q = self.hook_q(self.project(normed[:, rows], self.W_Q, self.b_Q))
         k = self.hook_k(self.project(normed, self.W_K, self.b_K))
         v = self.hook_v(self.project(normed, self.W_V, self.b_V))
         if self.rotary:
-            q = self.hook_rot_q(_rotate(q, rows, k.shape[1]))
-            k = self.hook_rot_k(_rotate(k, ALL_TOKENS, k.shape[1]))
-        z = self._mix(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rows)
+            q = self.hook_rot_q(_rotate(q, places[rows]))
+            k = self.hook_rot_k(_rotate(k, places))
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        z = self._mix(q, k, v, visible(places)[rows], causal)
         z = self.hook_z(z.transpose(1, 2))
         if is_hooked(self.hook_result):
             return self.hook_result(torch.einsum("bphe,hed->bphd", z, self.W_O)).sum(2) + self.b_O
@@ -137,26 +144,27 @@ class Attention(nn.Module):
         q: Float[Tensor, "batch head query d_head"],
         k: Float[Tensor, "batch head key d_head"],
         v: Float[Tensor, "batch head key d_head"],
-        rows: slice,
+        seen: Bool[Tensor, "query key"],
+        causal: bool,
     ) -> Float[Tensor, "batch head query d_head"]:
-        length = k.shape[2]
-        mask = q.new_full((length, length), -torch.inf).triu(1)[rows]
-        # On a CPU, the fused kernel is slower than two matmuls in bf16.
-        fused_pays = q.is_cuda or q.dtype != torch.bfloat16
-        plain = self.kind == "softmax" and not is_hooked(self.hook_attn_scores, self.hook_pattern)
-        if plain and fused_pays:
-            whole = rows == ALL_TOKENS
-            return functional.scaled_dot_product_attention(
-                q, k, v, attn_mask=None if whole else mask.contiguous(), is_causal=whole
-            )
+        """`causal` says that `seen` is the usual triangle, for which kernels need no mask."""
+        if self.kind == "softmax" and not is_hooked(self.hook_attn_scores, self.hook_pattern):
+            if not (q.is_cpu and q.dtype == torch.bfloat16):
+                return functional.scaled_dot_product_attention(
+                    q, k, v, attn_mask=None if causal else seen.contiguous(), is_causal=causal
+                )
+            # Here two matmuls beat the fused kernel, and softmax is twice as fast on whole vectors.
+            filler = -k.shape[2] % _BF16_LANES
+            k, v = (functional.pad(part, (0, 0, 0, filler)) for part in (k, v))
+            seen = functional.pad(seen, (0, filler))
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
         if self.kind == "linear":
-            visible = (mask == 0).to(q.dtype)
-            pattern = self.hook_attn_scores(scores * visible) / visible.sum(-1, keepdim=True)
+            pattern = self.hook_attn_scores(scores * seen) / seen.sum(-1, keepdim=True)
         else:
             if self.kind == "signed-averaging":
                 growth = (self.log_slope.exp()[:, None, None] * scores.abs()).log1p()
                 scores = SIGNED_AVERAGING_POWER * scores.sign() * growth
+            mask = torch.where(seen, 0, -torch.inf).to(scores.dtype)
             pattern = self.hook_attn_scores(scores.add_(mask)).softmax(-1)
         return self.hook_pattern(pattern) @ v
 
@@ -190,12 +198,14 @@ class Block(nn.Module):
             self.mlp, self.hook_mlp_out = MLP(cfg), HookPoint()
         self.hook_resid_post = HookPoint()
 
-    def forward(self, residual: Residual, rows: slice = ALL_TOKENS) -> Residual:
-        """The residual stream after this block, at the positions `rows`."""
+    def forward(
+        self, residual: Residual, rows: slice = ALL_TOKENS, places: Places | None = None
+    ) -> Residual:
+        """The residual stream after this block, at the tokens `rows`."""
         before = self.hook_resid_pre(residual)
         residual = before[:, rows]
         if self.has_attention:
-            residual = residual + self.hook_attn_out(self.attn(self.ln1(before), rows))
+            residual = residual + self.hook_attn_out(self.attn(self.ln1(before), rows, places))
         if self.has_mlp:
             residual = self.hook_resid_mid(residual)
             residual = residual + self.hook_mlp_out(self.mlp(self.ln2(residual)))

@@ -3,13 +3,15 @@
 from typing import Literal, TypeAlias
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mechicl.predictor import Inputs, Labels
 
 Tokens: TypeAlias = Float[Tensor, "batch pos token_dim"]
+# The position that each token takes. Queries come after a prompt's tokens and share its positions.
+Places: TypeAlias = Int[Tensor, " pos"]
 
 X_TOKENS = slice(0, None, 2)
 Y_TOKENS = slice(1, None, 2)
@@ -35,6 +37,18 @@ def interleave(at_x: Tensor, at_y: Tensor) -> Tensor:
 def to_tokens(xs: Inputs, ys: Labels) -> Tokens:
     """A scalar label sits in coordinate 0, padded with zeros to the width of an input."""
     return interleave(xs, pad(ys, (0, xs.shape[-1] - ys.shape[-1])))
+
+
+def with_queries(tokens: Tokens, queries: Inputs) -> tuple[Tokens, Places]:
+    """The prompt, then query k at the position of x_k."""
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return torch.cat([tokens, queries], dim=1), torch.cat([places, places[X_TOKENS]])
+
+
+def visible(places: Places) -> Bool[Tensor, "query key"]:
+    """A token sees itself, and the prompt's tokens at earlier positions."""
+    order = torch.arange(len(places), device=places.device)
+    return (places < places[:, None]) & (places == order) | (order == order[:, None])
 
 
 def token_names(points: int) -> list[str]:

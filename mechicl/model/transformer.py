@@ -13,14 +13,14 @@ from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from mechicl.errors import UserError, look_up
-from mechicl.hardware import full_precision
+from mechicl.hardware import full_precision, keep_freed_memory
 from mechicl.model import tokens as layout
 from mechicl.model.architecture import Architecture, LensConfig
 from mechicl.model.export import to_transformer_lens
 from mechicl.model.label_scale import causal_scale, normalise
 from mechicl.model.layers import Block, Embed, PosEmbed, Residual, Unembed, is_hooked, norm_if
-from mechicl.model.tokens import ALL_TOKENS, X_TOKENS, Tokens
-from mechicl.predictor import Inputs, Labels, as_prompts
+from mechicl.model.tokens import ALL_TOKENS, X_TOKENS, Places, Tokens
+from mechicl.predictor import Inputs, Labels, as_prompts, at_each_query
 from mechicl.tasks import Task
 
 # Activations of one block for one batch of `predict`: the CPU's stay in cache, a GPU's fill it.
@@ -53,6 +53,7 @@ class Transformer(HookedRootModule):
 
     def __init__(self, architecture: Architecture, task: Task) -> None:
         super().__init__()
+        keep_freed_memory()
         self.architecture, self.task = architecture, task
         self.name: str = "transformer"
         self.origin: Origin | None = None
@@ -94,31 +95,38 @@ class Transformer(HookedRootModule):
         *,
         rows: slice = ALL_TOKENS,
         resume: tuple[int, Residual] | None = None,
+        queries: Inputs | None = None,
         bf16: bool = False,
     ) -> Float[Tensor, "batch row y_dim"]:
-        """The read-out at the positions `rows`. Predictions are those at x tokens.
+        """The read-out at the tokens `rows`. Predictions are those at x tokens.
 
         `resume` is a layer and the residual stream that enters it, kept from an earlier pass
-        over the same tokens. With `bf16`, the blocks multiply in bfloat16 and all else is float32.
+        over the same tokens. `queries` join as further tokens, each standing in for its x.
+        With `bf16`, the blocks multiply in bfloat16 and all else is float32.
         """
         self._check_tokens(tokens)
+        scale = places = None
         if self.architecture.normalise_labels:
             scale = self.hook_label_scale(causal_scale(tokens))
             tokens = normalise(tokens, scale)
-        first, residual = (resume[0], resume[1].clone()) if resume else (0, self._read_in(tokens))
+        if queries is not None:
+            tokens, places = layout.with_queries(tokens, queries)
+            scale = None if scale is None else scale[:, places]
+        first = resume[0] if resume else 0
+        residual = resume[1].clone() if resume else self._read_in(tokens, places)
         # Nothing reads the last block's other rows, unless a hook does.
         trim = not is_hooked(*self._tail)
         with torch.autocast(tokens.device.type, torch.bfloat16, bf16, cache_enabled=False):
             for layer in range(first, len(self.blocks) - 1):
-                residual = self.blocks[layer](residual)
-            residual = self.blocks[-1](residual, rows if trim else ALL_TOKENS)
+                residual = self.blocks[layer](residual, ALL_TOKENS, places)
+            residual = self.blocks[-1](residual, rows if trim else ALL_TOKENS, places)
         output = self.unembed(self.ln_final(residual))[:, ALL_TOKENS if trim else rows]
-        return output * scale[:, rows] if self.architecture.normalise_labels else output
+        return output if scale is None else output * scale[:, rows]
 
-    def _read_in(self, tokens: Tokens) -> Residual:
+    def _read_in(self, tokens: Tokens, places: Places | None) -> Residual:
         residual = self.hook_embed(self.embed(tokens))
         if self.architecture.positions == "learned":
-            residual = residual + self.hook_pos_embed(self.pos_embed(tokens))
+            residual = residual + self.hook_pos_embed(self.pos_embed(tokens, places))
         return residual
 
     def _check_tokens(self, tokens: Tokens) -> None:
@@ -165,6 +173,18 @@ class Transformer(HookedRootModule):
         xs, ys = as_prompts(xs, ys)
         tokens = self.to_tokens(xs, ys)
         return torch.cat([self(tokens[b], rows=X_TOKENS) for b in self.batches(tokens)]).to(ys)
+
+    @torch.no_grad()
+    @full_precision()
+    def predict_queries(self, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
+        """Prediction i at `queries[:, i]` in place of x_i, all in one pass."""
+        xs, ys = as_prompts(xs, ys)
+        if is_hooked(*self.mod_dict.values()):  # a caller's hooks expect plain prompts
+            return at_each_query(self.predict, xs, ys, queries)
+        tokens, asked = self.to_tokens(xs, ys), self.to_tokens(queries, ys)[:, X_TOKENS]
+        rows = slice(tokens.shape[1], None)
+        outputs = [self(tokens[b], rows=rows, queries=asked[b]) for b in self.batches(tokens)]
+        return torch.cat(outputs).to(ys)
 
     def run_with_cache(  # type: ignore[override]
         self, tokens: Tokens, *, remove_batch_dim: bool = False, **options: Any
