@@ -7,12 +7,13 @@ from torch.testing import assert_close
 
 import mechicl
 from mechicl import RunSpec, UserError, make_spec
-from mechicl.store import PRESETS
+from mechicl.store import PRESETS, fit
 from mechicl.tasks import TASKS
 from mechicl.training import RECIPES, Trainer
+from mechicl.training.batches import PROMPTS_AT_ONCE, Batches
+from mechicl.training.curriculum import Stage
 from mechicl.training.muon import MOMENTUM, Muon
 from mechicl.training.step import PaddedStep, Step
-from mechicl.training.trainer import training_batch
 
 CPU = torch.device("cpu")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -28,8 +29,8 @@ def test_the_paper_recipe_is_plain_adam_on_plain_squared_error():
     spec = make_spec("lines", TINY | {"recipe": "paper", "batch_size": 64})
     trainer, model = Trainer(spec, CPU), Trainer(spec, CPU).model
     adam = torch.optim.Adam(model.parameters(), lr=1e-4)
-    for step in range(4):
-        prompts = training_batch(spec, step, trainer.stage, CPU)
+    for _ in range(4):
+        prompts = trainer.batch()
         adam.zero_grad()
         outputs = model(model.to_tokens(prompts.xs, prompts.ys))[:, ::2]
         torch.nn.functional.mse_loss(outputs, prompts.ys).backward()
@@ -86,6 +87,17 @@ def test_muon_matches_pytorch():
     assert_close(heads.transpose(0, 1).flatten(1), flat, atol=3e-3, rtol=0)
 
 
+def test_batches_drawn_many_steps_at_once_depend_only_on_the_step(monkeypatch):
+    monkeypatch.setitem(PROMPTS_AT_ONCE, "cpu", 32)
+    spec = make_spec("linear", TINY)
+    batches, stages = Batches(spec, CPU), [Stage(2, 5)] * 3 + [Stage(3, 9)] * 7
+    drawn = [batches.at(index, stage).xs for index, stage in enumerate(stages)]
+    for index, stage in enumerate(stages):
+        assert drawn[index].shape[:2] == (8, stage.points)
+        assert Batches(spec, CPU).at(index, stage).xs.equal(drawn[index])
+    assert len(torch.cat([xs[:, 0, 0] for xs in drawn]).unique()) == 80
+
+
 def test_padding_to_one_shape_changes_nothing():
     spec = make_spec("linear", TINY | {"recipe": "paper", "task.dim": 3})
     steps = [kind(random_model(spec.task), spec) for kind in (Step, PaddedStep)]
@@ -129,6 +141,24 @@ def test_a_captured_step_follows_the_rate_and_matches_the_cpu(recipe):
     )
     _, cache = captured.model.run_with_cache(captured.model.to_tokens(prompts.xs, prompts.ys))
     assert_close(cache["pattern", 0].sum(-1), torch.ones(8, 2, 18).cuda())
+
+
+@needs_cuda
+def test_a_cuda_run_resumes_and_compiles_once(tmp_path):
+    spec = make_spec("linear", TINY | {"recipe": "paper", "curriculum": {"dim": 1, "every": 10}})
+    graphs = []
+
+    def stop(trainer):
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        if trainer.step == spec.steps // 2 + 15:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(spec, tmp_path / "broken", "cuda", stop)
+    assert len(set(graphs)) == 1
+    resumed, whole = (fit(spec, tmp_path / name, "cuda").model() for name in ("broken", "whole"))
+    # Attention's backward pass adds in no fixed order on a GPU.
+    assert_close(resumed.W_in, whole.W_in, atol=1e-5, rtol=0)
 
 
 @needs_cuda

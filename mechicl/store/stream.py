@@ -9,7 +9,7 @@ import torch
 from mechicl.errors import NotApplicable
 from mechicl.store.run import Run
 from mechicl.tasks import Prompts
-from mechicl.training.trainer import training_batch
+from mechicl.training.batches import Batches
 
 
 def training_batches(run: Run, *, exact: bool = True, unseen: bool = False) -> Iterator[Prompts]:
@@ -27,9 +27,9 @@ def training_batches(run: Run, *, exact: bool = True, unseen: bool = False) -> I
         )
         raise NotApplicable(f"{run.name} {reason}, so its training sequences cannot be redrawn.")
     starts, ends = [set_up["from_step"] for set_up in set_ups], [row["step"] for row in rows]
+    sources = {name: Batches(spec, torch.device(name or "cpu")) for name in (*devices, None)}
     for step in chain(reversed(range(0 if unseen else run.step)), count(run.step)):
         promotions = rows[min(bisect_right(ends, step), len(rows) - 1)]["promotions"] if rows else 0
         stage = spec.curriculum.stage(spec.task, step, spec.steps, promotions)
         device = devices[bisect_right(starts, step) - 1] if devices else None
-        index = run.record["first_batch"] + step
-        yield training_batch(spec, index, stage, torch.device(device or "cpu"))
+        yield sources[device].at(run.record["first_batch"] + step, stage)

@@ -60,7 +60,6 @@ class Stack(PaddedStep):
     def update(self) -> None:
         # A member that diverged stops counting steps, and its slice is ignored from then on.
         self.rate.fill_(max(self.trainers, key=lambda trainer: trainer.step).rate)
-        for index, trainer in enumerate(self.trainers):
-            prompts = trainer.batch()
-            self.load(prompts.xs, prompts.ys, index)
+        batches = [trainer.batch() for trainer in self.trainers]
+        self.load([(batch.xs, batch.ys) for batch in batches])
         self.run()

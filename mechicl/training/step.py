@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from shutil import which
 
@@ -119,6 +119,8 @@ class PaddedStep(Step):
         shape = (*self.members, spec.batch_size, spec.task.points)
         self.xs = torch.zeros(*shape, spec.task.dim, device=model.device)
         self.ys = torch.zeros(*shape, spec.task.y_dim, device=model.device)
+        self.lengths: list[int] = []
+        self.targets: list[Tensor] = []
         self.run: Callable[[], None] = lambda: self.optimise(self.xs, self.ys)
         if model.device.type == "cuda":
             self.run = Graph(self.run, model.device)
@@ -126,15 +128,19 @@ class PaddedStep(Step):
             if find_spec("triton") and any(map(which, (os.environ.get("CC", "gcc"), "clang"))):
                 self.predict = torch.compile(self.predict, dynamic=False)  # type: ignore[method-assign]
 
-    def load(self, xs: Inputs, ys: Labels, *member: int) -> None:
-        """Short prompts leave old points behind them, which are masked out of the loss."""
-        points = xs.shape[1]
-        self.xs[member][:, :points], self.ys[member][:, :points] = xs, ys
-        self.active[member][:points].fill_(1)
-        self.active[member][points:].fill_(0)
+    def load(self, batches: Sequence[tuple[Inputs, Labels]]) -> None:
+        """A batch for each member. Short prompts leave old points, which the loss masks out."""
+        lengths = [xs.shape[1] for xs, _ in batches]
+        if lengths != self.lengths:
+            self.lengths, self.targets = lengths, []
+            xs, ys = (buffer.view(-1, *buffer.shape[-3:]) for buffer in (self.xs, self.ys))
+            for index, points in enumerate(lengths):
+                self.targets += [xs[index, :, :points], ys[index, :, :points]]
+                self.active.view(len(lengths), -1)[index].fill_(0)[:points].fill_(1)
+        torch._foreach_copy_(self.targets, [part for batch in batches for part in batch])
 
     def __call__(self, xs: Inputs, ys: Labels) -> None:
-        self.load(xs, ys)
+        self.load([(xs, ys)])
         self.run()
 
 

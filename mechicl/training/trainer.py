@@ -9,8 +9,8 @@ from torch import Tensor
 from mechicl.errors import UserError
 from mechicl.hardware import require_memory
 from mechicl.model import Transformer, initialise
-from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts
+from mechicl.training.batches import Batches
 from mechicl.training.curriculum import Stage
 from mechicl.training.recipes import RECIPES
 from mechicl.training.spec import RunSpec
@@ -22,11 +22,6 @@ BLOW_UP = 1e4
 
 class Diverged(UserError):
     pass
-
-
-def training_batch(spec: RunSpec, index: int, stage: Stage, device: torch.device) -> Prompts:
-    rng = generator(Stream.TRAIN, spec.seed, index, device)
-    return spec.task.sample(spec.batch_size, rng, points=stage.points, dim=stage.dim)
 
 
 def require_training_memory(spec: RunSpec, device: torch.device) -> None:
@@ -50,6 +45,7 @@ class Trainer:
             Transformer(spec.model, spec.task), spec.seed, gpt2=not self.recipe.tuned
         )
         self.model = model.to(device)
+        self.batches = Batches(spec, device)
         self.optimise = make_step(self.model, spec)
         self.step = self.promotions = self.trained_points = 0
         self.metrics: list[dict[str, Any]] = []
@@ -67,9 +63,7 @@ class Trainer:
         return self.spec.learning_rate * self.recipe.rate_factor(self.step, self.spec.steps)
 
     def batch(self) -> Prompts:
-        return training_batch(
-            self.spec, self.first_batch + self.step, self.stage, self.model.device
-        )
+        return self.batches.at(self.first_batch + self.step, self.stage)
 
     def advance(self) -> None:
         self.update()
