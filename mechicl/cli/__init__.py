@@ -1,7 +1,11 @@
 """The command line. It parses and prints. Commands import the rest only when they run."""
 
+import gc
 import sys
 import warnings
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -16,16 +20,38 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("train")(training.train)
-app.command("eval")(evaluating.evaluate)
-app.command("predict")(evaluating.predict)
-app.command("probe")(probing.probe)
-app.command("ablate")(probing.ablate)
-app.command("view")(viewing.view)
-app.command("reproduce")(many.reproduce)
-app.command("sweep")(many.sweep)
-app.command("import")(training.import_run)
-app.command("list")(listing.list_names)
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": training.train,
+    "eval": evaluating.evaluate,
+    "predict": evaluating.predict,
+    "probe": probing.probe,
+    "ablate": probing.ablate,
+    "view": viewing.view,
+    "reproduce": many.reproduce,
+    "sweep": many.sweep,
+    "import": training.import_run,
+    "list": listing.list_names,
+}
+
+
+def _after_imports(command: Callable[..., None]) -> Callable[..., None]:
+    """Keep the garbage collector off the libraries' objects, which takes a third of start-up."""
+
+    @wraps(command)
+    def run(**options: object) -> None:
+        if "mechicl.api" not in sys.modules:
+            gc.disable()
+            import_module("mechicl.api")
+            gc.freeze()
+            gc.enable()
+        command(**options)
+
+    return run
+
+
+for name, command in COMMANDS.items():
+    app.command(name)(_after_imports(command))
 
 
 def _show_version(wanted: bool) -> None:
