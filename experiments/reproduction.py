@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-import mechicl
-from mechicl import plugins, probes
+from mechicl import plugins
 from mechicl.errors import UserError, look_up
 from mechicl.experiments import (
     garg,
@@ -24,11 +23,11 @@ from mechicl.experiments import (
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.site import judge, site
-from mechicl.files import write_atomically
+from mechicl.files import claim, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler
+from mechicl.stamps import digest, is_current, write_stamped
 from mechicl.store import load
-from mechicl.store.run import checksum
 from mechicl.training import RunSpec
 
 
@@ -57,21 +56,6 @@ def _named(name: str) -> list[Experiment]:
     return list(found)
 
 
-@cache
-def _code_digest() -> str:
-    """Of all of mechicl that can change a measurement."""
-    roots = [Path(package.__file__ or "").parent for package in (mechicl, probes)] + [
-        Path(__file__).parent
-    ]
-    files = {
-        path.resolve()
-        for root in roots
-        for path in root.rglob("*")
-        if path.suffix in (".py", ".csv", ".toml")
-    }
-    return checksum("".join(sorted(checksum(path.read_bytes()) for path in files)).encode())
-
-
 class Reproduction:
     def __init__(self, names: Sequence[str], scale: Scale, scheduler: Scheduler) -> None:
         self.scale, self.scheduler = scale, scheduler
@@ -96,29 +80,24 @@ class Reproduction:
         return self.folder.absolute() / "tables" / f"{experiment.table or experiment.id}.csv"
 
     def _inputs(self, experiment: Experiment) -> str:
-        """A digest of what a table was made from. A table whose digest differs is made again."""
-        source = self.sources[experiment.id]
-        code = _code_digest() + (
-            checksum(Path(source).read_bytes()) if source.endswith(".py") else ""
-        )
+        """A digest of what a table is made from. Only users' own files can define what it uses."""
         runs = [spec.settings() for spec in self.specs(experiment)]
-        return checksum({"scale": asdict(self.scale), "runs": runs, "code": code})
+        return digest([asdict(self.scale), runs], with_plugins=experiment.id not in CATALOG)
+
+    def _is_measured(self, experiment: Experiment) -> bool:
+        path = self._table_path(experiment)
+        return path.exists() and is_current(path, self._inputs(experiment))
 
     def run(self) -> tuple[pd.DataFrame, Failures]:
         """The verdicts, and what failed. The site is `index.html` in `self.folder`."""
-        pending = {}
-        for each in self.experiments:
-            path = self._table_path(each)
-            stamp = path.with_suffix(".inputs")
-            if not (
-                path.exists()
-                and stamp.exists()
-                and stamp.read_text() == self._inputs(each) + checksum(path.read_bytes())
-            ):
-                pending[path] = each
-        failures = self.scheduler.train(
-            [spec for each in pending.values() for spec in self.specs(each)]
-        )
+        with claim(self.folder):
+            failures = self._measure([e for e in self.experiments if not self._is_measured(e)])
+            verdicts = self._write_site(failures)
+        return verdicts[verdicts["experiment"].isin(list(self.sources))], failures
+
+    def _measure(self, experiments: list[Experiment]) -> Failures:
+        pending = {self._table_path(each): each for each in experiments}
+        failures = self.scheduler.train([s for each in pending.values() for s in self.specs(each)])
         jobs = []
         for path, each in pending.items():
             folders = {
@@ -128,27 +107,23 @@ class Reproduction:
             if any(str(folder) in failures for seeds in folders.values() for folder in seeds):
                 failures[path.stem] = "One of its runs failed."
             else:
-                work = partial(
-                    _study,
-                    self.sources[each.id],
-                    each.id,
-                    self.scale,
-                    folders,
-                    path,
-                    self._inputs(each),
-                )
-                jobs.append(Job((path.stem,), work))
-        failures |= self.scheduler.run("Measuring", jobs)
-        paths = {each.id: self._table_path(each) for each in self.experiments}
+                study = partial(_study, self.sources[each.id], each.id, self.scale, folders)
+                jobs.append(Job((path.stem,), partial(study, path, self._inputs(each))))
+        return failures | self.scheduler.run("Measuring", jobs)
+
+    def _write_site(self, failures: Failures) -> pd.DataFrame:
+        """It keeps the catalog's experiments that earlier commands measured."""
+        known = CATALOG | {each.id: each for each in self.experiments}
         tables = {
-            name: pd.read_csv(path) for name, path in paths.items() if path.stem not in failures
+            name: pd.read_csv(self._table_path(each))
+            for name, each in known.items()
+            if self._is_measured(each)
         }
-        verdicts = judge(self.experiments, tables, self.scale, failures)
+        shown = [each for name, each in known.items() if name in tables or name in self.sources]
+        verdicts = judge(shown, tables, self.scale, failures)
         write_atomically(self.folder / "verdicts.csv", to_csv(verdicts))
-        site(self.experiments, tables, verdicts, self.scale, failures).save(
-            self.folder / "index.html"
-        )
-        return verdicts, failures
+        site(shown, tables, verdicts, self.scale, failures).save(self.folder / "index.html")
+        return verdicts
 
 
 def _study(
@@ -164,7 +139,5 @@ def _study(
     models = {
         label: [load(folder, device=device) for folder in seeds] for label, seeds in folders.items()
     }
-    content = to_csv(experiment.study(Bench(models, scale, device)), digits=5).encode()
-    write_atomically(path, content)
-    write_atomically(path.with_suffix(".inputs"), inputs + checksum(content))
+    write_stamped(path, to_csv(experiment.study(Bench(models, scale, device)), digits=5), inputs)
     return {}

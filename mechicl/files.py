@@ -1,24 +1,35 @@
 """Reading the files that users hand in, and writing files whole or not at all."""
 
+import hashlib
+import io
+import json
 import os
 import tomllib
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from mechicl.errors import UserError
 
 MAX_FILE_BYTES = 256 * 2**20
 PARTIAL_SUFFIX = ".partial"
+LOCK = ".lock"
+# The workers of a command that was just killed take a moment to save and stop.
+LOCK_WAIT_SECONDS = 3
 
 
 def read_text(path: str | Path) -> str:
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {path}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+    if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
@@ -34,7 +45,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
 
 
 def write_atomically(path: str | Path, content: bytes | str) -> Path:
-    path = Path(path)
+    path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
@@ -48,3 +59,20 @@ def write_atomically(path: str | Path, content: bytes | str) -> Path:
     finally:
         partial.unlink(missing_ok=True)
     return path
+
+
+def claim(folder: Path) -> AbstractContextManager[object]:
+    """Become the folder's only writer. The claim ends with the block, or with the process."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Choose a folder with --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / LOCK).acquire(timeout=LOCK_WAIT_SECONDS)
+    except Timeout:
+        raise UserError(f"Another process is already writing to {folder}.") from None
+
+
+def checksum(content: object) -> str:
+    """The SHA-256 of bytes, or of anything else as JSON with sorted keys."""
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()

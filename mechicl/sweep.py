@@ -15,11 +15,11 @@ from mechicl.errors import UserError
 from mechicl.evaluation import evaluate
 from mechicl.evaluation.results import PROMPTS
 from mechicl.evaluation.suites import build_tests
-from mechicl.files import read_toml, write_atomically
+from mechicl.files import checksum, claim, read_toml, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
-from mechicl.store import make_spec
-from mechicl.store.run import checksum
+from mechicl.stamps import digest, is_current, write_stamped
+from mechicl.store import Run, make_spec
 from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec
 from mechicl.values import Value, flatten
@@ -43,11 +43,7 @@ class Sweep:
     @classmethod
     def read(cls, path: str | Path) -> "Sweep":
         base = read_toml(path)
-        preset, grid, slurm = (
-            base.pop("preset", "lines"),
-            base.pop("grid", None),
-            base.pop("slurm", None),
-        )
+        grid, slurm = base.pop("grid", None), base.pop("slurm", None)
         tests = Tests.parse(base.pop("evaluate", {}))
         if not isinstance(grid, dict) or not grid:
             raise UserError(f"{path} needs a [grid] table, with lines such as seed = [0, 1, 2].")
@@ -58,41 +54,44 @@ class Sweep:
         if (count := prod(map(len, grid.values()))) > MAX_RUNS:
             raise UserError(f"{path} has {count:,} runs, and the limit is {MAX_RUNS:,}.")
         points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        cells = [(point, make_spec(preset, base, point)) for point in points]
+        cells = [(point, make_spec("lines", base, point)) for point in points]
         for task in {spec.task for _, spec in cells}:
             build_tests(tests.suites, task)  # a wrong name is refused before anything trains
         return cls(cells, tests, None if slurm is None else Slurm.parse(slurm))
 
     def run(self, scheduler: Scheduler) -> tuple[pd.DataFrame, Failures]:
         """The table of the runs that finished, also written as results.csv, and what failed."""
-        failures = scheduler.train([spec for _, spec in self.cells])
-        name = f"scores-{checksum(self.tests.dump())[:10]}.csv"
         folders = [scheduler.folder_of(spec) for _, spec in self.cells]
-        pending = [
-            f for f in dict.fromkeys(folders) if str(f) not in failures and not (f / name).exists()
-        ]
-        failures |= scheduler.run(
-            "Evaluating", [Job((str(f),), partial(_score, f / name, self.tests)) for f in pending]
-        )
-        tables = []
-        for (point, _), folder in zip(self.cells, folders, strict=True):
-            if str(folder) not in failures:
-                scores = pd.read_csv(folder / name).rename(columns={"predictor": "run"})
-                flat = {
-                    key: str(value) if isinstance(value, dict | list) else value
-                    for key, value in point.items()
-                }
-                tables.append(
-                    pd.DataFrame(flat, index=scores.index).join(scores.assign(run=str(folder)))
-                )
-        table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-        write_atomically(scheduler.folder / "results.csv", to_csv(table))
+        name = f"scores-{checksum(self.tests.dump())[:10]}.csv"
+        with claim(scheduler.folder):
+            failures = scheduler.train([spec for _, spec in self.cells])
+            trained = (folder for folder in folders if str(folder) not in failures)
+            inputs = {folder: digest(Run(folder).record["files"]) for folder in trained}
+            jobs = [
+                Job((str(folder),), partial(_score, folder / name, self.tests, made_from))
+                for folder, made_from in inputs.items()
+                if not is_current(folder / name, made_from)
+            ]
+            failures |= scheduler.run("Evaluating", jobs)
+            tables = [
+                _rows(point, folder / name)
+                for (point, _), folder in zip(self.cells, folders, strict=True)
+                if str(folder) not in failures
+            ]
+            table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+            write_atomically(scheduler.folder / "results.csv", to_csv(table))
         return table, failures
 
 
-def _score(path: Path, tests: Tests, device: torch.device) -> Failures:
+def _score(path: Path, tests: Tests, made_from: str, device: torch.device) -> Failures:
     table = evaluate(
         path.parent, tests.suites, by_length=False, prompts=tests.prompts, device=device
     )
-    write_atomically(path, to_csv(table))
+    write_stamped(path, to_csv(table), made_from)
     return {}
+
+
+def _rows(point: dict[str, Any], path: Path) -> pd.DataFrame:
+    scores = pd.read_csv(path).rename(columns={"predictor": "run"}).assign(run=str(path.parent))
+    keys = {key: str(v) if isinstance(v, dict | list) else v for key, v in point.items()}
+    return pd.DataFrame(keys, index=scores.index).join(scores)

@@ -67,13 +67,13 @@ def _class_estimators(function: FunctionClass) -> list[str]:
         return [f"decision-tree:depth={function.depth}"]
     names = ["lasso"] * isinstance(function, Sparse)
     if isinstance(function, FeatureLinear) and not isinstance(function, Linear | Affine):
-        names.append(naming("least-squares", "features", function))
+        names.append(naming("least-squares", features=function))
     elif isinstance(function, FeatureLinear):
         names.append("least-squares")
     if isinstance(function, FeatureLinear | ReluNet | SigmoidNet) and not isinstance(
         function, GaussianMixture
     ):
-        names.append(naming("gradient-descent", "function", function))
+        names.append(naming("gradient-descent", function=function))
     return names
 
 

@@ -194,16 +194,16 @@ def composition(model: Transformer) -> pd.DataFrame:
 
     def folded(weights: Tensor) -> Tensor:
         if not model.architecture.layer_norm:
-            return weights.double()
+            return weights.cpu().double()
         gains = torch.stack([block.get_parameter("ln1.w") for block in model.blocks])
-        weights = weights.double() * gains[:, None, :, None]
+        weights = (weights * gains[:, None, :, None]).cpu().double()
         return weights - weights.mean(2, keepdim=True)
 
     def unit_gram(matrices: Tensor) -> Tensor:
         norms = matrices.square().sum((2, 3), keepdim=True).clamp(min=1e-300)
         return (matrices @ matrices.mT / norms).flatten(2)
 
-    qk, ov = folded(model.W_Q) @ folded(model.W_K).mT, folded(model.W_V) @ model.W_O.double()
+    qk, ov = folded(model.W_Q) @ folded(model.W_K).mT, folded(model.W_V) @ model.W_O.cpu().double()
     written, tables = unit_gram(ov.mT), []
     for kind, reader in {"Q": qk, "K": qk.mT, "V": ov}.items():
         # |AB|² is the inner product of AᵀA and BBᵀ.
@@ -212,6 +212,6 @@ def composition(model: Transformer) -> pd.DataFrame:
         pairs = pd.MultiIndex.from_product(map(range, scores.shape), names=names).to_frame(
             index=False
         )
-        tables.append(pairs.assign(kind=kind, score=scores.flatten().cpu().numpy()))
+        tables.append(pairs.assign(kind=kind, score=scores.flatten().numpy()))
     table = pd.concat(tables).query("from_layer < layer").reset_index(drop=True)
     return table.assign(chance=model.cfg.d_model**-0.5)

@@ -72,7 +72,6 @@ def probe(
     snapshots: bool = False,
     companions: bool = True,
     device: torch.device | str = "cpu",
-    step: int | None = None,
     **options: Any,
 ) -> Probed:
     """Run a probe by name on a model, or on what names one: a run, an estimator or hf:NAME.
@@ -94,7 +93,7 @@ def probe(
         subject = (
             estimator(subject, Task())
             if is_estimator_name(subject)
-            else load(subject, step, device)
+            else load(subject, device=device)
         )
     shared: dict[str, Any] = {
         key: options.pop(key) for key in ("prompts", "seed") if key in options

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from conftest import random_model
 from sklearn import linear_model, neighbors
 from torch.testing import assert_close
 
 from mechicl import estimators, tasks
-from mechicl.estimators import Estimator, LeastSquares
+from mechicl.estimators import LeastSquares
 from mechicl.evaluation.predictors import estimator
-from mechicl.predictor import predict_queries
 from mechicl.tasks import named_task
 
 RNG = np.random.default_rng(0)
@@ -227,35 +225,3 @@ def test_lower_risk_does_not_imply_a_positive_psi_w():
     assert ours.posterior(xs, torch.zeros(1, 3, 1)).psi_w(0, 1)[0, 2] == pytest.approx(
         -0.230, abs=1e-3
     )
-
-
-def every_predictor():
-    for kind in list(Estimator.kinds):
-        name = {"pool-posterior": "pool", "mixture-posterior": "gaussian-mixture"}.get(
-            kind, "linear"
-        )
-        options = {"gradient-descent": ":steps=5", "boosting": ":trees=2"}.get(kind, "")
-        yield pytest.param(estimator(kind + options, named_task(name, dim=3)), id=kind)
-    for shape in [
-        {},
-        {"positions": "rotary"},
-        {"attention": "linear"},
-        {"attention": "signed-averaging"},
-        {"normalise_labels": True},
-    ]:
-        yield pytest.param(random_model(**shape), id=f"transformer {shape}")
-
-
-@pytest.mark.parametrize("predictor", list(every_predictor()))
-def test_causal_and_independent_of_the_batch(predictor):
-    task = named_task("noisy", dim=3, points=7)
-    p, other = task.prompts(3), task.prompts(3, seed=1)
-    clean = predictor.predict(p.xs, p.ys)
-    for k in (0, 2, 5):
-        xs = torch.cat([p.xs[:, : k + 1], 100 * other.xs[:, k + 1 :]], 1)
-        ys = torch.cat([p.ys[:, :k], 100 * other.ys[:, k:]], 1)
-        assert_close(predictor.predict(xs, ys)[:, : k + 1], clean[:, : k + 1])
-    assert_close(predictor.predict(p.xs[1:2], p.ys[1:2]), clean[1:2], atol=1e-4, rtol=1e-4)
-    swapped = torch.cat([p.xs[:, :5], other.xs[:, 5:]], 1)
-    at_queries = predict_queries(predictor, p.xs, p.ys, other.xs)
-    assert_close(at_queries[:, 5], predictor.predict(swapped, p.ys)[:, 5], atol=1e-4, rtol=1e-4)

@@ -1,11 +1,15 @@
 import json
 import re
 import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 from conftest import tiny_flags
+from garg_checkpoint import save_checkpoint
 
+import mechicl
 from mechicl import plugins
 from mechicl.tasks import FunctionClass
 
@@ -64,17 +68,63 @@ def test_own_experiment_plan_and_sweep(cli, tmp_path):
     assert len(json.loads(cli("sweep", EXAMPLES / "sweep.toml", "--plan", "--json"))) == 6
 
 
-def python_blocks():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        if blocks := re.findall(
-            r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL
-        ):
-            yield pytest.param("\n".join(blocks), id=page.name)
+def pages_with(language):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [pytest.param(page, id=page.name) for page in pages if blocks(page, language)]
 
 
-@pytest.mark.parametrize("code", list(python_blocks()))
-def test_the_manuals_python_runs(code, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "manual"}
-    exec(code, names)
+    shutil.copytree(EXAMPLES, "examples")
+    names = {"__name__": "__main__"}
+    exec("\n".join(blocks(page, "python")), names)
     assert "mechicl" in names
+
+
+@pytest.mark.parametrize("page", pages_with("toml"))
+def test_the_manuals_toml_is_read(cli, page):
+    for text in blocks(page, "toml"):
+        Path("file.toml").write_text(text)
+        if "[grid]" in text:
+            assert json.loads(cli("sweep", "file.toml", "--plan", "--json"))
+        else:
+            assert mechicl.make_spec("file.toml") != mechicl.make_spec()
+
+
+@pytest.fixture
+def readers_files(cli, tiny_run):
+    """What the manual's commands suppose that the reader has."""
+    shutil.copytree(EXAMPLES, "examples")
+    for name in ("runs/a", "runs/b", "runs/mine", "lines"):  # the last hides the larger bundled one
+        shutil.copytree(tiny_run.folder, name)
+    Path("my-spec.toml").write_text(blocks(ROOT / "docs/training.md", "toml")[0])
+    Path("bump.py").write_text(blocks(ROOT / "docs/extending.md", "python")[0])
+    Path("points.csv").write_text("x,y\n1,2\n2,4\n3,\n")
+    Path("my-pairs.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(12)))
+    save_checkpoint(Path("their-run"), step=100_000)
+
+
+# Added to each command, so that it runs at a size that a test can afford.
+QUICKLY = {
+    "train": tiny_flags(steps=2),
+    **{name: ["--prompts=4"] for name in ("eval", "ablate")},
+    "probe": ["--prompts=50"],
+    **{name: ["--plan"] for name in ("sweep", "reproduce")},
+}
+
+
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_the_manuals_commands_run(cli, readers_files, tiny_language_model, monkeypatch, page):
+    monkeypatch.setattr("werkzeug.serving.BaseWSGIServer.serve_forever", lambda s: s.server_close())
+    for line in "".join(blocks(page, "sh")).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["mechicl"]:
+            quick = QUICKLY.get(words[1], [])
+            if "hf:" in line and words[1] == "probe":
+                quick = ["--prompts=1"] + ["--set=examples=2"] * ("labels" in line)
+            cli(*(tiny_language_model if w.startswith("hf:") else w for w in words[1:]), *quick)

@@ -1,57 +1,14 @@
 import pytest
 import torch
-import yaml
+from garg_checkpoint import configure, save_checkpoint
 from torch.testing import assert_close
-from transformers import GPT2Config, GPT2Model
 
 import mechicl
 
 
-class Theirs(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        config = GPT2Config(
-            n_positions=24, n_embd=16, n_layer=2, n_head=4, vocab_size=3, initializer_range=0.3
-        )
-        self._read_in, self._backbone = torch.nn.Linear(3, 16), GPT2Model(config)
-        self._read_out, self._read_out_keep_dim = torch.nn.Linear(16, 1), torch.nn.Linear(16, 3)
-        for weight in self.parameters():
-            weight.data += 0.1 * torch.randn_like(weight)
-
-    def forward(self, xs, ys):
-        tokens = torch.zeros(len(xs), 2 * xs.shape[1], 3)
-        tokens[:, ::2], tokens[:, 1::2, : ys.shape[-1]] = xs, ys
-        hidden = self._backbone(inputs_embeds=self._read_in(tokens)).last_hidden_state
-        return (self._read_out if ys.shape[-1] == 1 else self._read_out_keep_dim)(hidden)[:, ::2]
-
-
 @pytest.fixture
 def theirs(tmp_path):
-    torch.manual_seed(0)
-    model = Theirs().eval()
-    (tmp_path / "garg").mkdir()
-    weights = model.state_dict() | {"_backbone.h.0.attn.masked_bias": torch.tensor(-1e4)}
-    state = {"model_state_dict": weights, "optimizer_state_dict": {}, "train_step": 4500}
-    torch.save(state, tmp_path / "garg/state.pt")
-    torch.save(weights, tmp_path / "garg/model_100.pt")
-    configure(tmp_path, "sparse_linear_regression", {"sparsity": 2})
-    return model
-
-
-def configure(folder, task, arguments):
-    points = {"start": 5, "end": 11, "inc": 2, "interval": 2000}
-    config = {
-        "model": {
-            "family": "gpt2",
-            "n_dims": 3,
-            "n_positions": 12,
-            "n_embd": 16,
-            "n_layer": 2,
-            "n_head": 4,
-        },
-        "training": {"task": task, "task_kwargs": arguments, "curriculum": {"points": points}},
-    }
-    (folder / "garg/config.yaml").write_text(yaml.safe_dump(config))
+    return save_checkpoint(tmp_path / "garg")
 
 
 @pytest.mark.parametrize(
@@ -79,5 +36,5 @@ def test_only_tensors_are_loaded(cli, theirs, tmp_path):
 
 
 def test_an_unknown_task_is_not_guessed(cli, theirs, tmp_path):
-    configure(tmp_path, "word_mapping", {})
+    configure(tmp_path / "garg", "word_mapping", {})
     assert "--set task=" in cli("import", "garg", "--out", "run", status=2)

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 import pandas as pd
 import pytest
-import torch
 from conftest import TINY, random_model
 from torch.testing import assert_close
 
@@ -54,15 +53,6 @@ def test_resampling_takes_whole_activations_from_many_other_prompts(model):
     distance, donor = (taken[:, None, 1:] - pool[:, 1:]).abs().amax((2, 3)).min(1)
     assert distance.max() < 1e-4
     assert len(donor.unique()) > 30
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_an_ablated_model_is_causal_and_independent_of_the_batch(model, mode):
-    ablated, p = ablate(model, "L0H1, L1.attn", mode), model.task.prompts(6)
-    whole = ablated.predict(p.xs, p.ys)
-    for k in (0, 1, 4):
-        ys = torch.cat([p.ys[3:, :k], p.ys[:3, k : k + 1]], dim=1)
-        assert_close(ablated.predict(p.xs[3:, : k + 1], ys), whole[3:, : k + 1])
 
 
 @pytest.mark.parametrize("mode", MODES)

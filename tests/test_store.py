@@ -104,7 +104,8 @@ def test_a_longer_run_starts_from_the_weights_and_sees_new_data(tiny_run, tmp_pa
         )
 
 
-def test_refusals_overwrite_nothing(tiny_run, copy, tmp_path):
+def test_refusals_overwrite_nothing(tiny_run, copy, tmp_path, monkeypatch):
+    monkeypatch.setattr("mechicl.files.LOCK_WAIT_SECONDS", 0)
     before = contents(copy)
     with pytest.raises(UserError, match="seed is 0 there and 1 here"):
         fit(tiny_run.spec.replace(seed=1), copy)
@@ -113,7 +114,7 @@ def test_refusals_overwrite_nothing(tiny_run, copy, tmp_path):
     with sole_writer(tmp_path / "busy"), pytest.raises(UserError, match="Another process"):
         fit(tiny_run.spec, tmp_path / "busy")
     with pytest.raises(UserError, match="GiB of memory"):
-        fit(make_spec("lines", {"model.width": 10**6}), tmp_path / "huge")
+        fit(make_spec("lines", {"batch_size": 10**9}), tmp_path / "huge")
     assert not (tmp_path / "huge").exists()
     assert contents(copy) == before
 
@@ -138,6 +139,13 @@ def test_damage_to_any_file_is_refused(tiny_run, copy, damage):
 def test_an_intact_snapshot_outlives_damage_to_another(tiny_run, copy):
     (copy / "snapshots/step-0000000.safetensors").unlink()
     assert mechicl.load(copy, step=60).W_in.equal(tiny_run.model().W_in)
+
+
+def test_a_snapshot_can_be_named(cli, tiny_run):
+    name = f"{tiny_run.folder}@12"
+    assert mechicl.load(name).W_in.equal(tiny_run.model(12).W_in)
+    rows = json.loads(cli("eval", name, "--suite=sorted", "--prompts=4", "--json"))
+    assert {row["predictor"] for row in rows} == {name}
 
 
 def test_a_newer_format_is_refused(copy):

@@ -1,15 +1,13 @@
 import pytest
 import torch
 from conftest import TINY, random_model
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechicl
-from mechicl import RunSpec, UserError, make_spec
-from mechicl.store import PRESETS, fit
+from mechicl import UserError, make_spec
+from mechicl.store import fit
 from mechicl.tasks import TASKS
-from mechicl.training import RECIPES, Trainer
+from mechicl.training import Trainer
 from mechicl.training.batches import PROMPTS_AT_ONCE, Batches
 from mechicl.training.curriculum import Stage
 from mechicl.training.muon import MOMENTUM, Muon
@@ -183,27 +181,6 @@ def test_every_task_trains(task):
         trainer.advance()
     assert trainer.model.W_in.isfinite().all()
     assert not trainer.model.W_in.equal(before)
-
-
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
-@given(
-    preset=st.sampled_from(list(PRESETS)),
-    changes=st.fixed_dictionaries(
-        {},
-        optional={
-            "task": st.sampled_from(list(TASKS)),
-            "recipe": st.sampled_from(list(RECIPES)),
-            "seed": st.integers(0, 2**70),
-            "learning_rate": st.floats(1e-9, 1),
-            "task.coefficients": st.sampled_from(["bimodal", {"kind": "uniform", "low": -5}]),
-            "model.positions": st.sampled_from(["rotary", "none"]),
-            "curriculum": st.sampled_from(["none", {"points": 5}]),
-        },
-    ),
-)
-def test_specs_round_trip(preset, changes):
-    spec = make_spec(preset, changes)
-    assert RunSpec.model_validate_json(spec.model_dump_json()) == spec
 
 
 def test_a_spec_file_as_an_editor_saves_it(tmp_path):

@@ -1,6 +1,7 @@
 """The command line. It parses and prints. Commands import the rest only when they run."""
 
 import gc
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,9 @@ import typer
 
 from mechicl.cli import evaluating, listing, many, probing, training, viewing
 from mechicl.errors import UserError
+
+# PyTorch has no exception class for this on a CPU.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -77,6 +81,10 @@ def main() -> None:
         app(prog_name="mechicl")
     except UserError as error:
         _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        _fail("The memory ran out. Use a smaller model, batch or task, or fewer prompts.")
     except OSError as error:
         _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
 

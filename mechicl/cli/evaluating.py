@@ -5,10 +5,20 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import Csv, Device, Json, PageOut, Plugins, PromptCount, Seed, Settings
-from mechicl.errors import UserError
+from mechicl.cli.options import (
+    RUN_HELP,
+    Csv,
+    Device,
+    Json,
+    PageOut,
+    Plugins,
+    PromptCount,
+    Seed,
+    Settings,
+    given,
+)
 
-_PREDICTOR = "A run folder, a bundled model, or an estimator such as ridge:penalty=0.1."
+_PREDICTOR = f"{RUN_HELP} Or an estimator, such as ridge:penalty=0.1."
 
 
 def evaluate(
@@ -52,10 +62,9 @@ def evaluate(
     from mechicl.hardware import pick_device
     from mechicl.report.results import results_page, side_by_side
     from mechicl.store.specs import make_task
-    from mechicl.values import parse_settings
 
     opened = open_all(predictors, pick_device(device))
-    tested = make_task(reference_task(opened), task, parse_settings(settings or []))
+    tested = make_task(reference_task(opened), task, given(settings))
     if baselines is None:
         baselines = not suite and not any(map(is_estimator_name, predictors))
     results = measure(
@@ -80,13 +89,14 @@ def predict(
     decimal: Annotated[
         str | None, typer.Option(help="The file's decimal mark, if in doubt.")
     ] = None,
+    device: Device = None,
     plugins: Plugins = None,
     as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, as by default.")] = True,
 ) -> None:
     """Predict each row of a file from the rows above it. An empty y is a query."""
     from mechicl.cli.output import show
     from mechicl.evaluation.prompt_file import predict_file
+    from mechicl.hardware import pick_device
 
-    if decimal not in (None, ".", ","):
-        raise UserError(f"--decimal is . or , and not {decimal!r}.")
-    show(predict_file(predictor, file, decimal), as_json, as_csv=True)  # type: ignore[arg-type]
+    show(predict_file(predictor, file, decimal, pick_device(device)), as_json, as_csv)

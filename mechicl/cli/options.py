@@ -1,7 +1,7 @@
 """Options that mean the same in every command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +23,15 @@ def _check_page(path: Path | None) -> Path | None:
     return path
 
 
+def given(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The keys of `--set`, over those flags that were used."""
+    from mechicl.values import parse_settings
+
+    used = {key: value for key, value in flags.items() if value is not None}
+    return used | parse_settings(settings or [])
+
+
+RUN_HELP = "A run folder or a bundled model, or one snapshot of it as RUN@STEP."
 Json = Annotated[bool, typer.Option("--json", help="Print the table as one JSON array.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")]
 Device = Annotated[
@@ -48,7 +57,6 @@ PageOut = Annotated[
 ]
 PromptCount = Annotated[int, typer.Option("--prompts", min=1, help="Prompts for each test.")]
 Seed = Annotated[int, typer.Option(min=0, help="Which test prompts to draw.")]
-Step = Annotated[int | None, typer.Option(min=0, help="Use the snapshot at this step.")]
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Jobs at once. By default, one for each GPU or core.")
 ]

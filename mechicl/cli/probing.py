@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import Csv, Device, Json, PageOut, Plugins, Seed, Settings, Step
+from mechicl.cli.options import RUN_HELP, Csv, Device, Json, PageOut, Plugins, Seed, Settings, given
 
 _Prompts = Annotated[int | None, typer.Option("--prompts", min=1, help="How many prompts to use.")]
 
@@ -15,7 +15,6 @@ def probe(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an estimator or hf:NAME.")],
     settings: Settings = None,
     snapshots: Annotated[bool, typer.Option("--snapshots", help="Probe every snapshot.")] = False,
-    step: Step = None,
     prompts: _Prompts = None,
     seed: Seed = 0,
     out: PageOut = None,
@@ -28,16 +27,12 @@ def probe(
     from mechicl import probes
     from mechicl.cli.output import note, show
     from mechicl.hardware import pick_device
-    from mechicl.values import parse_settings
 
-    options = (
-        {"seed": seed} | ({"prompts": prompts} if prompts else {}) | parse_settings(settings or [])
-    )
+    options = given(settings, prompts=prompts, seed=seed)
     result = probes.probe(
         name,
         model,
         options,
-        step=step,
         device=pick_device(device),
         snapshots=snapshots,
         companions=bool(out) or not (as_json or as_csv),
@@ -49,12 +44,13 @@ def probe(
 
 
 def ablate(
-    run: Annotated[str | None, typer.Argument(metavar="RUN")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help=RUN_HELP)] = None,
     plan: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="What to ablate, and how.")
     ] = None,
     settings: Settings = None,
     prompts: _Prompts = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Which test prompts to draw.")] = None,
     out: PageOut = None,
     device: Device = None,
     plugins: Plugins = None,
@@ -65,9 +61,8 @@ def ablate(
     from mechicl.cli.output import note, show
     from mechicl.hardware import pick_device
     from mechicl.probes import Plan, ablation_report
-    from mechicl.values import parse_settings
 
-    changes = ({"prompts": prompts} if prompts else {}) | parse_settings(settings or [])
+    changes = given(settings, prompts=prompts, seed=seed)
     report = ablation_report(
         run, (Plan.read(plan) if plan else Plan()).replace(**changes), pick_device(device)
     )

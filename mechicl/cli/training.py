@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import Csv, Device, Json, Plugins, Settings
+from mechicl.cli.options import Csv, Device, Json, Plugins, Settings, given
 
 
 def train(
     source: Annotated[str, typer.Argument(metavar="[PRESET|SPEC.toml]")] = "lines",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/NAME.")] = None,
     settings: Settings = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Short for --set seed=N.")] = None,
     report: Annotated[bool, typer.Option(help="Evaluate, and write report.html.")] = True,
     device: Device = None,
     plugins: Plugins = None,
@@ -22,10 +23,9 @@ def train(
     """Train or resume a model, then evaluate it and write a report."""
     from mechicl import api
     from mechicl.hardware import pick_device
-    from mechicl.values import parse_settings
 
     try:
-        run = api.train(source, out, parse_settings(settings or []), device=device)
+        run = api.train(source, out, given(settings, seed=seed), device=device)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise
@@ -50,7 +50,6 @@ def import_run(
 ) -> None:
     """Turn a checkpoint of Garg et al.'s or Wang et al.'s code into a run."""
     from mechicl.store import import_checkpoint
-    from mechicl.values import parse_settings
 
-    run = import_checkpoint(source, out, step, parse_settings(settings or []))
+    run = import_checkpoint(source, out, step, given(settings))
     print(f"Imported step {run.step:,} into {run.name}.", file=sys.stderr)

@@ -4,20 +4,20 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import Device, PageOut, Plugins, Seed, Step
+from mechicl.cli.options import Device, PageOut, Plugins, Seed
 from mechicl.errors import UserError
 
 
 def view(
     runs: Annotated[
-        list[str], typer.Argument(metavar="RUN [OTHER]", help="With --out, also hf:NAME.")
+        list[str],
+        typer.Argument(metavar="RUN [OTHER]", help="With --out, also RUN@STEP or hf:NAME."),
     ],
     out: PageOut = None,
     text: Annotated[
         list[str] | None, typer.Option(help="A language model's prompt. May be repeated.")
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="By default a free one.")] = 0,
-    step: Step = None,
     seed: Seed = 0,
     device: Device = None,
     plugins: Plugins = None,
@@ -26,7 +26,7 @@ def view(
     from mechicl.cli.output import note
     from mechicl.hardware import pick_device
     from mechicl.language import PREFIX, LanguageModel
-    from mechicl.store import load
+    from mechicl.store.run import load, split_step
     from mechicl.viewer import attention_page
 
     is_language, where = runs[0].startswith(PREFIX), pick_device(device)
@@ -35,10 +35,10 @@ def view(
     if out and len(runs) > 1:
         raise UserError("A page shows one run. Leave out --out to compare two.")
     if out:
-        model = LanguageModel(runs[0], where) if is_language else load(runs[0], step, where)
+        model = LanguageModel(runs[0], where) if is_language else load(runs[0], device=where)
         note(f"Page: {attention_page(model, text or (), seed).save(out)}")
-    elif is_language or step is not None:
-        raise UserError("A language model, or --step, needs --out FILE.html.")
+    elif is_language or any(split_step(run)[1] is not None for run in runs):
+        raise UserError("A language model, or one snapshot, needs --out FILE.html.")
     else:
         from mechicl.viewer.explorer import explorer, serve
 

@@ -1,5 +1,6 @@
 """From the names and objects that users give, to predictors and the task to test them on."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,9 +10,9 @@ import torch
 from mechicl.errors import UserError, unknown
 from mechicl.estimators import Estimator
 from mechicl.predictor import Predictor
-from mechicl.store.run import Run, bundled_names, known_runs, load
-from mechicl.tasks import FeatureLinear, FunctionClass, GaussianMixture, Linear, Pool, Task
-from mechicl.values import assign, parse_settings
+from mechicl.store.run import Run, bundled_names, known_runs, load, split_step
+from mechicl.tasks import FeatureLinear, GaussianMixture, Linear, Pool, Task
+from mechicl.values import Value, assign, flatten, parse_settings
 
 PredictorLike: TypeAlias = Predictor | Run | str | Path
 Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, PredictorLike]
@@ -32,12 +33,15 @@ def estimator(name: str, task: Task) -> Estimator:
     return member.parse(data)
 
 
-def naming(kind: str, key: str, function: FunctionClass) -> str:
-    """The name of the estimator `kind` whose option `key` is this function class."""
-    fields = function.model_dump(exclude_defaults=True, exclude={"kind"}).items()
-    return f"{kind}:{key}={function.kind}" + "".join(
-        f",{key}.{name}={value}" for name, value in fields
-    )
+def naming(kind: str, **options: Any) -> str:
+    """The name that `estimator` reads as this kind with these options."""
+    plain = {
+        key: value.model_dump(exclude_defaults=True) if isinstance(value, Value) else value
+        for key, value in options.items()
+    }
+    pairs = sorted((key.removesuffix(".kind"), value) for key, value in flatten(plain).items())
+    spelt = (f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in pairs)
+    return f"{kind}:{','.join(spelt)}" if pairs else kind
 
 
 def baselines(task: Task) -> list[str]:
@@ -49,7 +53,7 @@ def baselines(task: Task) -> list[str]:
     if isinstance(function, Linear):
         names.append("averaging")
     elif isinstance(function, FeatureLinear) and function.kind != "affine":
-        names.append(naming("least-squares", "features", function))
+        names.append(naming("least-squares", features=function))
     if isinstance(task.function, Pool) and task.function.size <= 1000:
         names.append("pool-posterior")
     return names + ["mixture-posterior"] * isinstance(task.function, GaussianMixture)
@@ -60,7 +64,8 @@ def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> A
     if isinstance(item, Run):
         return item.model(device=device)
     if isinstance(item, str | Path) and not is_estimator_name(item):
-        if not Path(item).expanduser().exists() and str(item) not in bundled_names():
+        run, _ = split_step(item)
+        if not Path(run).expanduser().exists() and str(run) not in bundled_names():
             raise unknown("run or estimator", str(item), [*known_runs(), *Estimator.kinds])
         return load(item, device=device)
     if not isinstance(item, str | Predictor):
@@ -83,9 +88,9 @@ def open_all(predictors: Predictors, device: torch.device | str = "cpu") -> dict
 
 def _name(predictor: Any) -> str:
     if isinstance(predictor, Estimator):
-        changed = predictor.model_dump(exclude_defaults=True, exclude={"task", "kind"})
-        options = ",".join(f"{k}={v['kind'] if type(v) is dict else v}" for k, v in changed.items())
-        return f"{predictor.kind}:{options}" if options else predictor.kind
+        fields = type(predictor).model_fields
+        changed = {k: v for k, v in predictor if k != "task" and v != fields[k].default}
+        return naming(predictor.kind, **changed)
     if isinstance(predictor, str):
         return predictor
     return str(getattr(predictor, "name", type(predictor).__name__))

@@ -7,7 +7,6 @@ from collections import defaultdict
 from difflib import get_close_matches
 from math import isfinite, nan
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -29,12 +28,17 @@ _INDEX_COLUMNS = ("", "#", "index", "row", "unnamed: 0", "prediction")
 
 
 def predict_file(
-    predictor: PredictorLike, path: str | Path, decimal: Literal[".", ","] | None = None
+    predictor: PredictorLike,
+    path: str | Path,
+    decimal: str | None = None,
+    device: torch.device | str = "cpu",
 ) -> pd.DataFrame:
     """The file's rows with a `prediction`, each made from the labelled rows above it."""
+    if decimal not in (None, ".", ","):
+        raise UserError(f"The decimal mark is . or , and not {decimal!r}.")
     table = parse_prompts(read_text(path), path, decimal)
     xs, ys = points_of(table)
-    opened = open_predictor(predictor)
+    opened = open_predictor(predictor, device)
     if isinstance(opened, str):
         opened = estimator(opened, Task(dim=xs.shape[1]))  # affine, so fits have an intercept
     prompts = (
@@ -93,9 +97,7 @@ def _predict_rows(
     return result
 
 
-def parse_prompts(
-    text: str, path: str | Path, decimal: Literal[".", ","] | None = None
-) -> pd.DataFrame:
+def parse_prompts(text: str, path: str | Path, decimal: str | None = None) -> pd.DataFrame:
     """Columns `prompt` if the file has it, then the inputs, then the labels (NaN in a query)."""
 
     def is_header(cells: list[str]) -> bool:
@@ -166,7 +168,7 @@ def _numeric_columns(header: list[str], path: str | Path) -> dict[str, int]:
     return columns
 
 
-def _decimal_mark(sheet: Sheet, columns: list[int], path: str | Path) -> Literal[".", ","]:
+def _decimal_mark(sheet: Sheet, columns: list[int], path: str | Path) -> str:
     cells = [(line, row[index]) for line, row in sheet.rows for index in columns]
     marked = {mark: [(line, cell) for line, cell in cells if mark in cell] for mark in ".,"}
     if marked["."] and marked[","]:

@@ -11,6 +11,7 @@ from mechicl.tasks.task import MAX_POINTS, Task
 from mechicl.values import Value
 
 PAPER_POINTS = 101
+MAX_WEIGHTS = 2 * 10**9
 
 
 class Architecture(Value):
@@ -18,7 +19,7 @@ class Architecture(Value):
 
     layers: Annotated[int, Field(ge=1, le=256)] = 3
     heads: Annotated[int, Field(ge=1, le=1024)] = 4
-    width: Annotated[int, Field(ge=2)] = 64
+    width: Annotated[int, Field(ge=2, le=2**14)] = 64
     head_width: Annotated[int, Field(ge=1)] | None = None
     blocks: Literal["full", "attention-only", "mlp-only"] = "full"
     layer_norm: bool = True
@@ -29,7 +30,11 @@ class Architecture(Value):
     normalise_labels: bool = False
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_shape(self) -> Self:
+        if self.block_weights() > MAX_WEIGHTS:
+            raise UserError(
+                f"It would have {self.block_weights():,} weights, and the limit is {MAX_WEIGHTS:,}."
+            )
         if self.blocks != "mlp-only" and self.head_width is None and self.width % self.heads:
             raise UserError(
                 f"width {self.width} does not divide into {self.heads} heads. "

@@ -1,8 +1,11 @@
 """Jobs in worker processes on this machine."""
 
 import multiprocessing
+import os
 import queue
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -29,7 +32,7 @@ def in_workers(jobs: Sequence[Job], slots: list[str], progress: Progress) -> lis
     def supervise(job: Job) -> Failures:
         slot = free.get()
         try:
-            with ProcessPoolExecutor(1, context) as worker:
+            with ProcessPoolExecutor(1, context, _stop_with_parent) as worker:
                 return worker.submit(job, slot, threads).result()
         except BrokenProcessPool:
             return job.failed("Its process died, perhaps for lack of memory.")
@@ -42,3 +45,14 @@ def in_workers(jobs: Sequence[Job], slots: list[str], progress: Progress) -> lis
         return [future.result() for future in progress.over(as_completed(futures))]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _stop_with_parent() -> None:
+    """Otherwise a killed command's workers would live on, and keep its runs locked."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

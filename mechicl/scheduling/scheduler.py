@@ -1,7 +1,5 @@
 """Where jobs run, and how many runs become jobs."""
 
-import multiprocessing
-import signal
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,15 +12,16 @@ import pandas as pd
 import torch
 
 from mechicl.errors import UserError
+from mechicl.files import checksum
 from mechicl.hardware import pick_device
 from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
 from mechicl.scheduling.local import in_workers
 from mechicl.scheduling.slurm import Slurm, on_slurm
 from mechicl.store.fit import existing_run, fit_together
-from mechicl.store.run import checksum
 from mechicl.training import RunSpec
 from mechicl.training.stack import stack_key
+from mechicl.training.trainer import training_flops
 
 # A stack holds at most this many models, and this many activations (4 GiB in float32).
 STACK_MODELS, STACK_NUMBERS = 32, 2**30
@@ -36,6 +35,9 @@ class Scheduler:
     workers: int | None = None
     device: str | None = None
     slurm: Slurm | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", Path(self.folder).expanduser())
 
     @property
     def on_gpu(self) -> bool:
@@ -109,12 +111,6 @@ class Scheduler:
         return {name: reason for failures in results for name, reason in failures.items()}
 
 
-def training_flops(spec: RunSpec) -> float:
-    tokens, shape = 2 * spec.task.points, spec.model
-    attention = 2 * shape.layers * tokens * shape.heads * shape.d_head * shape.has_attention
-    return 6.0 * spec.steps * spec.batch_size * tokens * (shape.block_weights() + attention)
-
-
 def _estimated_seconds(spec: RunSpec, on_gpu: bool) -> float:
     """The CPU's rate is that of one core with bf16 units. The GPU's is a guess."""
     rate, overhead = (5e13, 1e-3) if on_gpu else (1.3e11, 2e-3)
@@ -124,14 +120,5 @@ def _estimated_seconds(spec: RunSpec, on_gpu: bool) -> float:
 
 
 def _train(dumps: Mapping[str, Any], device: torch.device) -> Failures:
-    parent = multiprocessing.parent_process()
-
-    def stop_if_orphaned(_: object) -> None:
-        # Otherwise a killed command's workers would keep its runs locked.
-        if parent and not parent.is_alive():
-            signal.raise_signal(signal.SIGTERM)
-
     specs = {Path(folder): RunSpec.parse(dump) for folder, dump in dumps.items()}
-    return {
-        str(folder): str(e) for folder, e in fit_together(specs, device, stop_if_orphaned).items()
-    }
+    return {str(folder): str(error) for folder, error in fit_together(specs, device).items()}

@@ -53,7 +53,7 @@ def import_checkpoint(
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
     """Convert `state.pt`, or `model_<step>.pt`. `settings` can say what the task was."""
-    source, out = Path(source), Path(out)
+    source, out = Path(source).expanduser(), Path(out).expanduser()
     config_path = source / "config.yaml"
     try:
         config = yaml.safe_load(read_text(config_path))

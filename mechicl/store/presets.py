@@ -53,6 +53,13 @@ PRESETS = {
         tuning={"fast": {"steps": 1400}},
     ),
     "linear": _small("linear", "w·x", 5, 21, 3000, 0.1),
+    "linear-20": Preset(
+        "w·x at Garg et al.'s size, on a model that a CPU can train",
+        named_task("linear", dim=20, points=41),
+        # A head must be wider than an input, and each layer is one more step of a solver.
+        Architecture(layers=8, heads=2),
+        {"fast": {"steps": 8000, "curriculum.error": 0.25}, "adam": {"curriculum.error": 0.25}},
+    ),
     "quadratic": _small("quadratic", "w·x²", 5, 25, 4000, 0.1),
     "relu-net": _small("relu-net", "two-layer ReLU networks", 5, 41, 3000, 0.3),
     "mixture": _small("mixture", "linear, quadratic and ReLU networks", 5, 25, 8000, 0.15),

@@ -1,7 +1,7 @@
 """Reading a run folder. The format is described in docs/run-format.md."""
 
-import hashlib
 import json
+import re
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import UserError, unknown
+from mechicl.files import checksum
 from mechicl.model import Origin, Transformer
 from mechicl.training import RunSpec
 
@@ -22,11 +23,6 @@ BUNDLED = Path(__file__).parent.parent / "bundled"
 
 class Damaged(UserError):
     pass
-
-
-def checksum(content: bytes | dict[str, Any]) -> str:
-    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
-    return hashlib.sha256(data).hexdigest()
 
 
 def snapshot_file(step: int) -> str:
@@ -161,5 +157,15 @@ def open_run(folder: str | Path) -> Run:
 def load(
     folder: str | Path, step: int | None = None, device: torch.device | str = "cpu"
 ) -> Transformer:
-    """A run's model, or a bundled one. With `step`, only that snapshot has to be intact."""
+    """A run's model, or a bundled one. With `step`, only that snapshot has to be intact.
+
+    A snapshot may also be named as `RUN@STEP`.
+    """
+    folder, named_step = split_step(folder)
+    step = named_step if step is None else step
     return (open_run(folder) if step is None else Run(folder)).model(step, device)
+
+
+def split_step(name: str | Path) -> tuple[str | Path, int | None]:
+    match = re.fullmatch(r"(.+)@([0-9]+)", str(name))
+    return (match[1], int(match[2])) if match and not Path(name).exists() else (name, None)

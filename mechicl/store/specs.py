@@ -16,11 +16,12 @@ from mechicl.values import assign
 
 def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any] | None) -> RunSpec:
     """`source` is a preset, a TOML file or a spec. Each layer of dotted keys overrides the last."""
-    changes = [layer for layer in layers if layer]
+    changes = [dict(layer) for layer in layers if layer]
     if not isinstance(source, RunSpec) and str(source).lower().endswith(".toml"):
-        changes.insert(0, own := read_toml(source))
-        source = str(own.pop("preset", "lines"))
-    chosen = ChainMap(*map(dict, reversed(changes)))
+        source, changes = "lines", [read_toml(source), *changes]
+    for layer in changes:
+        source = str(layer.pop("preset")) if "preset" in layer else source
+    chosen = ChainMap(*reversed(changes))
     if isinstance(source, RunSpec):
         data = source.replace(recipe=chosen.get("recipe", source.recipe)).open_fields()
     else:

@@ -2,30 +2,26 @@
 
 import json
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from mechicl.errors import UserError
-from mechicl.files import PARTIAL_SUFFIX, write_atomically
+from mechicl.files import LOCK, PARTIAL_SUFFIX, checksum, claim, write_atomically
 from mechicl.store.run import (
     FORMAT,
     MANIFEST,
     checkpoint_file,
-    checksum,
     metrics_file,
     snapshot_file,
 )
 from mechicl.training import RunSpec
 
-LOCK = ".lock"
 _DIGITS = "[0-9]" * 7 + "*"
 _SUPERSEDED = (
     f"checkpoint-{_DIGITS}.safetensors",
@@ -35,26 +31,16 @@ _SUPERSEDED = (
 )
 
 
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Claim a folder that is new, empty or a run. The claim ends with the process."""
-    if folder.exists():
-        if not folder.is_dir():
-            raise UserError(f"{folder} is a file. Choose a folder with --out.")
-        names = [path.name for path in folder.iterdir()]
-        others = [name for name in names if name != LOCK and not name.endswith(PARTIAL_SUFFIX)]
-        if others and MANIFEST not in names:
-            raise UserError(
-                f"{folder} holds other files ({others[0]}) and no {MANIFEST}: it is not a run, "
-                "or is damaged. Choose a new folder with --out."
-            )
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        claim = FileLock(folder / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another process is already writing to {folder}.") from None
-    with claim:
-        yield
+def sole_writer(folder: Path) -> AbstractContextManager[object]:
+    """Claim a folder that is new, empty or a run."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    others = [name for name in names if name != LOCK and not name.endswith(PARTIAL_SUFFIX)]
+    if others and MANIFEST not in names:
+        raise UserError(
+            f"{folder} holds other files ({others[0]}) and no {MANIFEST}: it is not a run, "
+            "or is damaged. Choose a new folder with --out."
+        )
+    return claim(folder)
 
 
 def new_record(spec: RunSpec, **facts: Any) -> dict[str, Any]:

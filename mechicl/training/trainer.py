@@ -24,6 +24,12 @@ class Diverged(UserError):
     pass
 
 
+def training_flops(spec: RunSpec) -> float:
+    tokens, shape = 2 * spec.task.points, spec.model
+    attention = 2 * shape.layers * tokens * shape.heads * shape.d_head * shape.has_attention
+    return 6.0 * spec.steps * spec.batch_size * tokens * (shape.block_weights() + attention)
+
+
 def require_training_memory(spec: RunSpec, device: torch.device) -> None:
     model = spec.model
     # Weights, gradients, two moments and a checkpoint's copy; then what backward keeps.
