@@ -5,23 +5,24 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.timing import HEADINGS
 from mechicl.errors import look_up
 
 # Each benchmark's module, which is imported only if it is chosen.
-BENCHMARKS = {
-    **dict.fromkeys(["lines", "equivariant", "presets"], "training"),
+QUICK = {
+    **dict.fromkeys(["lines", "precision"], "training"),
     **dict.fromkeys(["steps", "stack"], "steps"),
-    **dict.fromkeys(["heads", "bank"], "probing"),
+    **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
+    **dict.fromkeys(["heads", "probes", "bank"], "probing"),
     **{name: name for name in ["estimators", "pages", "language"]},
 }
+# These take from ten minutes to over an hour, and run only when named.
+SLOW = dict.fromkeys(["presets", "twenty", "garg", "peers"], "training")
 
-modules = {name: look_up("benchmark", name, BENCHMARKS) for name in sys.argv[1:] or BENCHMARKS}
+modules = {name: look_up("benchmark", name, QUICK | SLOW) for name in sys.argv[1:] or QUICK}
 chosen = [getattr(import_module(f"benchmarks.{module}"), name) for name, module in modules.items()]
-print("| Work | mechicl (s) | Peer (s) | Ratio | Target | Note |\n|---|--:|--:|--:|---|---|")
+print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
 for benchmark in chosen:
     with tempfile.TemporaryDirectory() as folder:
         for row in benchmark(Path(folder)):
-            peer = f"{row.peer:.4g} | {row.peer / row.ours:.1f}x" if row.peer else " | "
-            print(
-                f"| {row.work} | {row.ours:.3g} | {peer} | {row.target} | {row.note} |", flush=True
-            )
+            print("|", " | ".join(row.cells()), "|", flush=True)

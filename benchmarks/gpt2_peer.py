@@ -11,6 +11,7 @@ from mechicl.seeding import Stream, generator
 class Peer(nn.Module):
     def __init__(self, spec: RunSpec, device: str = "cpu") -> None:
         super().__init__()
+        torch.manual_seed(spec.seed)
         self.task, shape = spec.task, spec.model
         config = GPT2Config(
             n_positions=202,
@@ -28,7 +29,7 @@ class Peer(nn.Module):
         )
         self.backbone = GPT2Model(config)
         self.to(device)
-        self.adam = torch.optim.Adam(self.parameters(), lr=1e-4)
+        self.adam = torch.optim.Adam(self.parameters())
         self.rng = generator(Stream.TRAIN, device=device)
 
     def forward(self, xs: Tensor, ys: Tensor) -> Tensor:
@@ -40,7 +41,9 @@ class Peer(nn.Module):
     def predict(self, xs: Tensor, ys: Tensor) -> Tensor:
         return self(xs, ys)
 
-    def step(self, batch_size: int = 64, clip: bool = False) -> None:
+    def step(self, batch_size: int = 64, rate: float = 1e-4, clip: bool = False) -> None:
+        """The defaults are the papers' recipe."""
+        self.adam.param_groups[0]["lr"] = rate
         prompts = self.task.sample(batch_size, self.rng)
         self.adam.zero_grad()
         nn.functional.mse_loss(self(prompts.xs, prompts.ys), prompts.ys).backward()

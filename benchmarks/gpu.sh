@@ -3,4 +3,4 @@
 set -euo pipefail
 python -c "import torch; print(torch.cuda.get_device_name())"
 python -m pytest -q -k "cuda or captured" tests/test_{training,estimators,many_runs}.py
-python -m benchmarks steps stack
+python -m benchmarks steps stack garg

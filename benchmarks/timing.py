@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 from typing import Any
 
@@ -14,13 +15,33 @@ import torch
 
 @dataclass
 class Row:
-    """`ours` and `peer` are seconds, from the same run."""
+    """Seconds, all from one run: through Python, the peer's, and through the command line."""
 
     work: str
-    ours: float
+    python: float | None = None
     peer: float | None = None
     target: str = ""
     note: str = ""
+    command: float | None = None
+    peer_imports: str = "from transformers import GPT2Model"
+
+    def cells(self) -> list[str]:
+        """Against a command, the peer pays for its imports too."""
+        ratios = ["", ""]
+        if self.peer and self.python:
+            ratios[0] = f"{self.peer / self.python:.1f}x"
+        if self.peer and self.command:
+            ratios[1] = f"{(self.peer + start_up(self.peer_imports)) / self.command:.1f}x"
+        times = [f"{time:.4g}" if time else "" for time in (self.peer, self.python, self.command)]
+        return [self.work, *times[:2], ratios[0], times[2], ratios[1], self.target, self.note]
+
+
+HEADINGS = ["Work", "Peer (s)", "Python (s)", "Ratio", "Command (s)", "Ratio", "Target", "Note"]
+
+
+@cache
+def start_up(imports: str) -> float:
+    return seconds(lambda: subprocess.run([sys.executable, "-c", imports], check=True), 3)
 
 
 def seconds(work: Callable[[], Any], repeats: int = 1, warm_up: int = 0) -> float:
@@ -32,6 +53,12 @@ def seconds(work: Callable[[], Any], repeats: int = 1, warm_up: int = 0) -> floa
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return median(times[warm_up:])
+
+
+def settled(work: Callable[[], Any]) -> float:
+    """One timing of slow work, or the median of a few more of quick work."""
+    first = seconds(work)
+    return first if first > 2 else seconds(work, repeats=3)
 
 
 def command(*arguments: object) -> tuple[float, float]:
@@ -51,4 +78,4 @@ def memory_row(work: str, prompts: int, *arguments: object) -> Row:
     _, small = command(*arguments, "--prompts", prompts)
     elapsed, large = command(*arguments, "--prompts", 10 * prompts)
     note = f"{small:.0f} MiB at {prompts:,} prompts, {large:.0f} MiB at ten times that"
-    return Row(work, elapsed, target="flat memory", note=note)
+    return Row(work, command=elapsed, target="flat memory", note=note)

@@ -1,55 +1,110 @@
 """Time to a trained model."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import count, product
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 import mechicl
 from benchmarks.gpt2_peer import Peer
 from benchmarks.timing import Row, command, seconds
 from mechicl.evaluation.naim import coefficient_shift
+from mechicl.hardware import pick_device
+from mechicl.model.tokens import X_TOKENS
 
-# The peer still had error 0.019 after this many steps, so this bounds its time from below.
-PEER_STEPS = 16_000
+GOAL = 0.005
+# The steps that each peer needs to reach GOAL, as the `peers` benchmark counts them.
+PAPER_STEPS = 0
+TUNED_STEPS, TUNED_BATCH = 0, 32
 
 
 def error_at_sigma_1(predictor: object) -> float:
     return mechicl.evaluate(predictor, coefficient_shift()[:1], by_length=False)["error"].item()
 
 
+def errors_by_length(run: Path) -> list[float]:
+    return mechicl.evaluate(run, "in-distribution", device=pick_device())["error"].tolist()
+
+
+def tuned_peer(steps: int, batch_size: int, rate: float) -> Peer:
+    """Adam with 100 steps of warm-up, linear decay and clipping."""
+    peer = Peer(mechicl.make_spec())
+    for step in range(steps):
+        peer.step(batch_size, rate * min((step + 1) / 100, 1 - step / steps), clip=True)
+    return peer
+
+
+def peers(_: Path) -> Iterator[Row]:
+    """Counts steps, and times nothing. A lucky first dip under the goal counts for the peer."""
+    for steps, batch_size, rate in product((2500, 4000), (16, 32), (1e-3, 3e-3)):
+        error = error_at_sigma_1(tuned_peer(steps, batch_size, rate))
+        yield Row(f"Adam at {rate}, {steps:,} steps of {batch_size}", note=f"error {error:.4f}")
+    peer = Peer(mechicl.make_spec())
+    for steps in count(1):
+        peer.step()
+        if steps % 1000 == 0 and (error := error_at_sigma_1(peer)) <= GOAL:
+            yield Row(f"the paper recipe, {steps:,} steps", note=f"error {error:.4f}")
+            return
+
+
 def lines(folder: Path) -> Iterator[Row]:
-    step = seconds(Peer(mechicl.make_spec()).step, repeats=60, warm_up=5)
-    for name, flags in (("--no-report", ["--no-report"]), ("with its report", [])):
-        out = folder / name
-        elapsed, memory = command("train", "--device=cpu", "--out", out, *flags)
-        note = f"error {error_at_sigma_1(out):.4f}, {memory:.0f} MiB; peer step {1e3 * step:.0f} ms"
-        yield Row(f"mechicl train {name}", elapsed, PEER_STEPS * step, "20x" * bool(flags), note)
+    peer = Peer(mechicl.make_spec())
+    paper = PAPER_STEPS * seconds(peer.step, repeats=60, warm_up=5)
+    tuned = TUNED_STEPS * seconds(partial(peer.step, TUNED_BATCH, clip=True), 60, 5)
+    python = seconds(lambda: mechicl.train(out=folder / "python", device="cpu"))
+    bare, _ = command("train", "--device=cpu", "--no-report", "--out", folder / "bare")
+    whole, memory = command("train", "--device=cpu", "--out", folder / "whole")
+    note = f"error {error_at_sigma_1(folder / 'bare'):.4f}"
+    yield Row("train, against the paper recipe", python, paper, "40x", note, bare)
+    yield Row("train, against tuned Adam", python, tuned, "5x", note, bare)
+    yield Row("train with its report", None, paper, "20x", f"{memory:.0f} MiB", whole)
 
 
-def equivariant(folder: Path) -> Iterator[Row]:
-    elapsed, _ = command(
-        "train", "lines-equivariant", "--device=cpu", "--no-report", "--out", folder
+def precision(folder: Path) -> Iterator[Row]:
+    """Whether bf16 puts a floor under the error: the same run with it and without."""
+    for name, bf16 in (("bf16", True), ("float32", False)):
+        with mock.patch("mechicl.training.step.has_bf16_units", return_value=bf16):
+            elapsed = seconds(partial(mechicl.train, "linear", folder / name))
+        note = f"error {errors_by_length(folder / name)[-1]:.2g} at the last point"
+        yield Row(f"train linear in {name}", elapsed, note=f"{note}; {_rounding(folder / name)}")
+
+
+@torch.no_grad()
+def _rounding(run: Path) -> str:
+    model = mechicl.load(run, device=pick_device())
+    prompts = model.task.prompts(256)
+    exact, quick = (
+        model(model.to_tokens(prompts.xs, prompts.ys), rows=X_TOKENS, bf16=bf16)[:, -1]
+        for bf16 in (False, True)
     )
-    errors = mechicl.evaluate(folder, "coefficient-shift", by_length=False)["error"]
-    note = f"error {errors.iloc[0]:.2g} at σ = 1 and {errors.iloc[-1]:.2g} at σ = 10"
-    yield Row("mechicl train lines-equivariant", elapsed, target="300 s", note=note)
+    return f"a bf16 pass adds {(quick - exact).square().mean() / model.task.error_scale:.1g}"
+
+
+def _twenty_dimensions(preset: str, folder: Path, target: str) -> Iterator[Row]:
+    elapsed, _ = command("train", preset, "--no-report", "--out", folder)
+    errors = errors_by_length(folder)
+    note = f"{errors[20]:.2g} at k = 20, {errors[40]:.2g} at k = 40; {_rounding(folder)}"
+    yield Row(f"train {preset} on {pick_device()}", command=elapsed, target=target, note=note)
+
+
+twenty = partial(_twenty_dimensions, "linear-20", target="0.05 at k = 40, in 1,800 s")
+garg = partial(_twenty_dimensions, "paper-linear", target="0.02 and 0.0006, in 180 s on an H100")
 
 
 def presets(folder: Path) -> Iterator[Row]:
-    for name in (
-        "linear",
-        "quadratic",
-        "relu-net",
-        "mixture",
-        "retrieval",
-        "linear-retrieval",
-    ):
+    for name in ("linear", "quadratic", "relu-net", "mixture", "retrieval", "linear-retrieval"):
         elapsed, _ = command("train", name, "--device=cpu", "--no-report", "--out", folder / name)
         errors = mechicl.evaluate(
             folder / name, "in-distribution", by_length=False, with_baselines=True
         )
         best = errors[1:].sort_values("error").iloc[0]
-        note = (
-            f"error {errors['error'][0]:.2g}; best baseline "
-            f"{best['error']:.2g} ({best['predictor']})"
-        )
-        yield Row(f"mechicl train {name}", elapsed, target="300 s", note=note)
+        note = f"error {errors['error'][0]:.2g}; {best['predictor']} has {best['error']:.2g}"
+        yield Row(f"train {name}", command=elapsed, target="300 s", note=note)
+    run = folder / "equivariant"
+    elapsed, _ = command("train", "lines-equivariant", "--device=cpu", "--no-report", "--out", run)
+    errors = mechicl.evaluate(run, "coefficient-shift", by_length=False)["error"]
+    note = f"error {errors.iloc[0]:.2g} at σ = 1 and {errors.iloc[-1]:.2g} at σ = 10"
+    yield Row("train lines-equivariant", command=elapsed, target="300 s", note=note)

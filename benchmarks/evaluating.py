@@ -1,0 +1,78 @@
+"""Suites, prompt files and sweeps, against the loops that people write around GPT-2."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import mechicl
+from benchmarks.estimators import lstsq_loop
+from benchmarks.gpt2_peer import Peer
+from benchmarks.subjects import small_and_large
+from benchmarks.timing import Row, command, settled
+from mechicl.evaluation import Test
+from mechicl.evaluation.suites import PROFILE, build_tests
+from mechicl.predictor import at_each_query
+
+
+def suite_loop(peer: Peer, tests: list[Test], count: int) -> None:
+    """Batches of 64, and a pass for each length where the query differs, as in Garg et al."""
+    for test in tests:
+        prompts = test.task.prompts(count)
+        for p in (prompts[start : start + 64] for start in range(0, count, 64)):
+            lstsq_loop(p.xs, p.ys)
+            if p.queries is None:
+                peer.predict(p.xs, p.ys)
+            else:
+                at_each_query(peer.predict, p.xs, p.ys, p.queries)
+
+
+def suites(folder: Path) -> Iterator[Row]:
+    for (size, run), count in zip(small_and_large(folder), (1280, 128), strict=True):
+        model = run.model()
+        tests = build_tests([PROFILE], model.task, model.max_points)
+        yield Row(
+            f"eval, {len(tests)} tests, {size}, {count:,} prompts",
+            settled(partial(mechicl.measure, [model, "least-squares"], prompts=count)),
+            settled(partial(suite_loop, Peer(run.spec), tests, count)),
+            "2x",
+            command=command("eval", run.name, "least-squares", "--prompts", count)[0],
+        )
+
+
+def file_loop(peer: Peer, path: Path) -> None:
+    table, predictions = pd.read_csv(path), []
+    for _, rows in table.groupby("prompt"):
+        xs, ys = (torch.tensor(rows[[name]].to_numpy()).float()[None] for name in "xy")
+        predictions.append(peer.predict(xs, ys).flatten())
+    table.assign(prediction=torch.cat(predictions).numpy())
+
+
+def files(folder: Path) -> Iterator[Row]:
+    model, path = mechicl.load("lines"), folder / "prompts.csv"
+    for count in (10, 10_000):
+        prompts = model.task.replace(points=30).prompts(count)
+        columns = {"x": prompts.xs.flatten(), "y": prompts.ys.flatten()}
+        pd.DataFrame(columns).assign(prompt=lambda t: t.index // 30).to_csv(path, index=False)
+        yield Row(
+            f"predict, {30 * count:,} rows",
+            settled(partial(mechicl.predict_file, model, path)),
+            settled(partial(file_loop, Peer(mechicl.make_spec()), path)),
+            "2x",
+            command=command("predict", "lines", path)[0],
+        )
+
+
+def sweep(folder: Path) -> Iterator[Row]:
+    seeds, steps = [0, 1, 2, 3], 300
+    (folder / "grid.toml").write_text(f"steps = {steps}\n[grid]\nseed = {seeds}\n")
+    ours, _ = command("sweep", folder / "grid.toml", "--out", folder / "sweep")
+    peer = 0.0
+    for seed in seeds:
+        run, keys = folder / str(seed), (f"--set=steps={steps}", f"--set=seed={seed}")
+        peer += command("train", *keys, "--no-report", "--out", run)[0]
+        peer += command("eval", run, "--suite=in-distribution")[0]
+    work, note = f"sweep, 4 runs of {steps} steps", "peer: our own train and eval in a shell loop"
+    yield Row(work, None, peer, "2x", note, ours, peer_imports="pass")
