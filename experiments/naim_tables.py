@@ -18,10 +18,7 @@ from mechicl.training import RunSpec
 
 SIZES = {"3L4AH": (3, 4, 64), "6L4AH": (6, 4, 64), "12L8AH": (12, 8, 256)}
 DISTRIBUTIONS = {"N": Normal(), "B": Bimodal(), "U": Uniform(low=-5, high=5), "U1": Uniform()}
-DEVIATIONS = (
-    "On a laptop, 12L8AH has 8 layers of width 64, 32AH has 16 heads of width 4, and tables use 16 "
-    "of the 64 input sequences."
-)
+DEVIATIONS = "On a laptop, 12L8AH has 8 layers of width 64, and 32AH has 16 heads of width 4."
 _CAPTION = "Squared error from the third point on, against σ. Bands are over functions and seeds."
 
 

@@ -84,7 +84,7 @@ SCALES = {
         "laptop",
         "models of width 64, in 5 dimensions where the papers have 20",
         1280,
-        16,
+        64,
         16,
         ("hf:HuggingFaceTB/SmolLM2-135M", "hf:openai-community/gpt2"),
     ),

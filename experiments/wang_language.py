@@ -10,7 +10,7 @@ from mechicl.experiments.claims import Claim, Verdict, all_of, below, span
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.language import LanguageModel
 from mechicl.language.corpus import CRITERIA
-from mechicl.probes import views
+from mechicl.probes import language_views
 from mechicl.probes.language_tasks import ambiguous_sentences, reversed_labels, synthetic_words
 from mechicl.report import curves
 
@@ -42,7 +42,7 @@ _FIG_6 = Experiment(
     "wang-fig-6",
     "Synthetic word classification, and its retrieval twin",
     partial(_ask, probe=synthetic_words, examples=(100, 200)),
-    views.synthetic,
+    language_views.synthetic,
     claims=[
         Claim(
             "Classification stays close to chance (under twice 10%).",
@@ -87,7 +87,7 @@ EXPERIMENTS = [
         "wang-fig-9",
         "Sentences that can be classified in three ways",
         partial(_ask, probe=ambiguous_sentences, examples=(30, 40)),
-        views.ambiguous,
+        language_views.ambiguous,
         claims=[
             Claim(
                 "By top-5 accuracy, the criterion in use scores above the others.",

@@ -18,6 +18,7 @@ from mechicl.probes import (
     heads,
     language_heads,
     language_tasks,
+    language_views,
     patching,
     residual,
     views,
@@ -148,12 +149,14 @@ LANGUAGE_PROBES = {
     "reversed-labels": Probe(
         language_tasks.reversed_labels,
         partial(curves, x="k", y="accuracy", by="answer", facet="words"),
-        views.reversed_findings,
+        language_views.reversed_findings,
     ),
     "synthetic-words": Probe(
-        language_tasks.synthetic_words, views.synthetic, views.synthetic_findings
+        language_tasks.synthetic_words, language_views.synthetic, language_views.synthetic_findings
     ),
     "ambiguous-sentences": Probe(
-        language_tasks.ambiguous_sentences, views.ambiguous, views.ambiguous_findings
+        language_tasks.ambiguous_sentences,
+        language_views.ambiguous,
+        language_views.ambiguous_findings,
     ),
 }

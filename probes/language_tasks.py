@@ -95,7 +95,7 @@ def reversed_labels(
         )
         names = ("reversed target", "reversed query", "control: target, unreversed")
         for name, shares in zip(names, top1.unbind(-1), strict=True):
-            table = _by_length(shares, words=Path(source).stem, answer=name)
+            table = _by_length(shares, words=str(source), answer=name)
             tables.append(table.assign(exact=(shares == 1).float().mean(0).numpy()))
     return pd.concat(tables, ignore_index=True)
 

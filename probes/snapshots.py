@@ -7,9 +7,7 @@ import pandas as pd
 
 from mechicl.errors import NotApplicable
 from mechicl.model import Transformer
-from mechicl.probes import (
-    views,
-)
+from mechicl.probes import views
 from mechicl.probes.catalog import Probe
 from mechicl.progress import Progress
 from mechicl.report import Section, curves

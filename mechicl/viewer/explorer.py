@@ -16,16 +16,8 @@ from mechicl.report.page import provenance
 from mechicl.store import open_run
 from mechicl.tasks import Task
 from mechicl.viewer.scenes import CAPTION
-from mechicl.viewer.session import (
-    MAX_POINTS_SHOWN,
-    TRAINED,
-    Choice,
-    Session,
-    Shift,
-    Shown,
-    as_table,
-    fitting_tasks,
-)
+from mechicl.viewer.session import TRAINED, Choice, Session, Shift, fitting_tasks
+from mechicl.viewer.shown import MAX_POINTS_SHOWN, Shown, as_table
 
 _PLOT_CAPTIONS = {
     True: "Curves are predictions from the points before the query. Click a row of the open head "

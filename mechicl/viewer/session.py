@@ -2,37 +2,29 @@
 
 import json
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-import pandas as pd
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
-from mechicl.estimators import LeastSquares
-from mechicl.evaluation.prompt_file import parse_prompts, points_of
 from mechicl.model.tokens import X_TOKENS, Y_TOKENS, token_count
-from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.ablation import Ablated, Intervention, Mode, Sweep
 from mechicl.probes.boundaries import boundary_values
 from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.probes.hooks import hooked, measurement
 from mechicl.probes.sites import all_sites, parse_sites
-from mechicl.report.figures import COLOURS, TEMPLATE
 from mechicl.store import Run
-from mechicl.tasks import TASKS, Prompts, Scaled, Task, WordLabels, named_task
+from mechicl.tasks import TASKS, Scaled, Task, WordLabels, named_task
 from mechicl.values import Value
+from mechicl.viewer import plots
 from mechicl.viewer.pages import head_scores
 from mechicl.viewer.scenes import prompt_scene
+from mechicl.viewer.shown import Shown
 
 TRAINED = "as trained"
-MAX_POINTS_SHOWN = 256
-_GRID = 33
-_TEMPLATE = TEMPLATE.to_plotly_json()
 
 
 class Shift(Value):
@@ -74,40 +66,6 @@ def fitting_tasks(task: Task) -> list[str]:
     others = {name: named_task(name, dim=task.dim) for name in TASKS}
     shape = (task.dim, task.has_word_labels)
     return [TRAINED, *(name for name, t in others.items() if (t.dim, t.has_word_labels) == shape)]
-
-
-def as_table(prompt: Prompts) -> str:
-    def names(letter: str, values: Tensor) -> list[str]:
-        return (
-            [letter]
-            if values.shape[-1] == 1
-            else [f"{letter}{i + 1}" for i in range(values.shape[-1])]
-        )
-
-    rows = torch.cat([prompt.xs[0], prompt.ys[0]], dim=1).numpy()
-    table = pd.DataFrame(rows, columns=names("x", prompt.xs) + names("y", prompt.ys))
-    return table.to_csv(index=False, lineterminator="\n")
-
-
-@dataclass(frozen=True)
-class Shown:
-    """The prompt on screen. `truth` is its function, unless the points were edited."""
-
-    xs: Inputs
-    ys: Labels
-    truth: Callable[[Inputs], Tensor] | None
-
-    @classmethod
-    def read(cls, table: str, task: Task, drawn: Prompts) -> "Shown":
-        xs, ys = (values[None].float() for values in points_of(parse_prompts(table, "The table")))
-        if ys[:, :-1].isnan().any():
-            raise UserError("Only the last row of the table may have an empty label.")
-        if xs.shape[1] > MAX_POINTS_SHOWN:
-            raise UserError(f"The explorer shows at most {MAX_POINTS_SHOWN} points.")
-        unedited = xs.equal(drawn.xs) and ys.equal(drawn.ys)
-        return cls(
-            xs, ys, (lambda at: task.function.outputs(at, drawn.parameters)) if unedited else None
-        )
 
 
 class Session:
@@ -155,20 +113,17 @@ class Session:
                 str(site) for site in all_sites(model, "mlp") + all_sites(model, "attn")
             ]
             predicted = predictor.predict(xs, ys)
-            errors = (predicted - shown.ys).square().mean(-1)[0] / model.task.error_scale
+            errors = (predicted - shown.ys).square().mean(-1)[0] / shown.error_scale
             if self.is_planar:
                 attention = torch.zeros(points)
                 if scene.names:
                     row = scene.patterns.flatten(0, 1)[choice.head, x_tokens[k]]
                     attention = row[X_TOKENS] + row[Y_TOKENS]
-                plot = self._plane(shown, predictor, k, attention, float(predicted[0, k, 0]))
+                plot = plots.plane(
+                    shown, predictor, k, attention, float(predicted[0, k, 0]), self.bounds
+                )
             else:
-                line = {
-                    "y": errors.nan_to_num(0).clamp(min=1e-6).tolist(),
-                    "mode": "lines+markers",
-                    "name": "error",
-                }
-                plot = _plot([line], "examples in context", "squared error", type="log")
+                plot = plots.by_length(errors)
 
         def numbers(values: Tensor) -> str:
             return ", ".join(f"{value:.3f}" for value in values[:3].tolist()) + ", …" * (
@@ -188,74 +143,6 @@ class Session:
             f"{error:.4g}.{' The prompt reaches untrained positions.' * untrained}",
         )
 
-    def _plane(
-        self, shown: Shown, predictor: Predictor, k: int, attention: Tensor, predicted: float
-    ) -> dict[str, Any]:
-        """Curves are predictions from the k points before the query."""
-        x, y = shown.xs[0, :, 0], shown.ys[0, :, 0].nan_to_num(0.0)
-        margin = 0.1 * float(x.max() - x.min()) or 1.0
-        grid = torch.linspace(float(x.min()) - margin, float(x.max()) + margin, _GRID)
-        xs, ys = (values[None, : k + 1, None].repeat(_GRID, 1, 1) for values in (x, y))
-        xs[:, -1, 0] = grid
-        lines = {
-            "model": predictor.predict(xs, ys),
-            "least squares": LeastSquares(intercept=True).predict(xs, ys),
-        }
-        curves = {name: values[:, -1, 0] for name, values in lines.items()}
-        if shown.truth:
-            curves["true function"] = shown.truth(grid[None, :, None])[0]
-        traces: list[dict[str, Any]] = [
-            {
-                "x": grid.tolist(),
-                "y": values.tolist(),
-                "name": name,
-                "mode": "lines",
-                "line": {"dash": dash},
-            }
-            for (name, values), dash in zip(curves.items(), ("solid", "dash", "dot"), strict=False)
-        ]
-        glow = (attention[:k].abs() / attention.abs().max().clamp(min=1e-9)).sqrt()
-        marker = {"size": (6 + 14 * glow).tolist(), "color": glow.tolist(), "cmin": 0, "cmax": 1}
-        marker |= {
-            "colorscale": [[0, "#ffffff"], [1, COLOURS[4]]],
-            "line": {"color": "#555555", "width": 1},
-        }
-        context = {
-            "x": x[:k].tolist(),
-            "y": y[:k].tolist(),
-            "customdata": attention[:k].tolist(),
-            "marker": marker,
-        }
-        traces.append(
-            context
-            | {"name": "context", "mode": "markers", "hovertemplate": "attention %{customdata:.3f}"}
-        )
-        star = {"symbol": "star", "size": 16, "color": "#222222"}
-        traces.append(
-            {
-                "x": [float(x[k])],
-                "y": [predicted],
-                "name": "prediction",
-                "mode": "markers",
-                "marker": star,
-            }
-        )
-        if self.bounds:
-            ends = [float(grid[0]), float(grid[-1]), None]
-            levels = {
-                "x": ends * len(self.bounds),
-                "y": [bound for bound in self.bounds for _ in ends],
-            }
-            traces.append(
-                levels
-                | {
-                    "name": "boundary values, once trained",
-                    "mode": "lines",
-                    "line": {"color": "#999999", "width": 1},
-                }
-            )
-        return _plot(traces, "x", "y")
-
     def plan(self, choice: Choice, mode: Mode) -> str:
         """A plan for `mechicl ablate`. JSON's lists of strings are TOML's too."""
         sites = [str(site) for site in parse_sites(self.model, choice.ablated)]
@@ -263,9 +150,3 @@ class Session:
         return "".join(
             f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items()
         )
-
-
-def _plot(traces: list[dict[str, Any]], x: str, y: str, **y_axis: str) -> dict[str, Any]:
-    # Plain dictionaries, since building plotly's objects would take a quarter of a redraw.
-    axes = {"xaxis": {"title": {"text": x}}, "yaxis": {"title": {"text": y}} | y_axis}
-    return {"data": traces, "layout": {"template": _TEMPLATE, "margin": {"t": 10}} | axes}
