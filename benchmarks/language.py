@@ -39,7 +39,7 @@ def compare(model: LanguageModel, name: str, **options: object) -> Row:
 
 def language(_: Path) -> Iterator[Row]:
     model = LanguageModel("hf:openai-community/gpt2")
-    probes.probe("reversed-labels", model, prompts=1, examples=1)  # warm up
+    probes.probe("reversed-labels", model, prompts=2, examples=1)  # warm up
     yield compare(model, "reversed-labels", examples=19, words="antonyms")
     yield compare(model, "synthetic-words", examples=49)
     yield compare(model, "ambiguous-sentences", examples=14)

@@ -34,7 +34,7 @@ def _ablation_rows(folder: Path, size: str, run: Run, count: int) -> Iterator[Ro
 
     page, plan = folder / "report.html", ours.Plan(prompts=count)
     own = settled(lambda: ours.ablation_report(model, plan).save(page))
-    table = ours.ablation_report(model, ours.Plan(prompts=1)).table
+    table = ours.ablation_report(model, ours.Plan(prompts=8)).table
     passes = (table["parts"].str.count(";") + 1).sum()
     line = ("ablate", run.name, "--prompts", count, "--out", page)
     work, note = f"ablate, {size}, {count} prompts", f"peer: {passes} passes at the rate above"

@@ -27,7 +27,9 @@ def train(
 
     Keys of the spec can be keywords, as in `steps=500, model={"layers": 2}`, or dotted `settings`.
     """
-    spec = make_spec(source, {**(settings or {}), **keys})
+    changes = {**(settings or {}), **keys}
+    spec = make_spec(source, changes)
+    source = source if str(source).endswith(".toml") else changes.get("preset", source)
     name = spec.task.function.kind if isinstance(source, RunSpec) else Path(source).stem
     with Progress("Training", spec.steps) as progress:
 
@@ -47,7 +49,7 @@ def write_report(run: Run, device: str | torch.device = "cpu") -> Results:
         results = measure([model, "least-squares", "zero"], "coefficient-shift")
         results = with_published_row(results, model)
     else:
-        results = measure(model, with_baselines=True, prompts=256)
+        results = measure(model, with_baselines=True)
     training_page(run, model, results).save(run.folder / REPORT)
     return results
 

@@ -20,8 +20,13 @@ LOCK = ".lock"
 LOCK_WAIT_SECONDS = 3
 
 
+def user_path(path: str | Path) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as ~runs alone.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: str | Path) -> str:
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {path}.")
     with path.open("rb") as file:
@@ -45,7 +50,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
 
 
 def write_atomically(path: str | Path, content: bytes | str) -> Path:
-    path = Path(path).expanduser()
+    path = user_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:

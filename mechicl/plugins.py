@@ -16,7 +16,7 @@ def load(path: str | Path) -> dict[str, Any]:
     if path not in LOADED:
         if not path.is_file():
             raise UserError(f"There is no plugin file {path}.")
-        sys.path.append(str(path.parent))
+        sys.path += [str(path.parent), str(Path.cwd())]  # for the user's own imports
         try:
             LOADED[path] = runpy.run_path(str(path), run_name=path.stem)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Self, TypeVar
@@ -12,11 +12,11 @@ from rich.console import Console
 
 T = TypeVar("T")
 LINE_SECONDS = 10
-_showing = ContextVar("showing", default=False)
+_showing: ContextVar["Progress | None"] = ContextVar("showing", default=None)
 
 
 class Progress(ExitStack):
-    """Only the main process's outermost one shows, so work can report itself from anywhere."""
+    """Work can report itself from anywhere: one inside another shows as the outer one's note."""
 
     def __init__(self, title: str, total: int) -> None:
         super().__init__()
@@ -35,15 +35,19 @@ class Progress(ExitStack):
         )
         self.task = self.bar.add_task(title, total=total, note="")
         self.last_line = time.monotonic()
-        self.outermost = not _showing.get() and multiprocessing.parent_process() is None
+        self.outer, self.done = _showing.get(), 0
+        self.outermost = not self.outer and multiprocessing.parent_process() is None
 
     def __enter__(self) -> Self:
-        self.callback(_showing.reset, _showing.set(True))
+        self.callback(_showing.reset, _showing.set(self.outer or self))
         if self.outermost and self.console.is_terminal:
             self.enter_context(self.bar)
         return self
 
     def update(self, done: int, note: str = "") -> None:
+        if self.outer:
+            self.outer.update(self.outer.done, f"{self.title} {done}/{self.total}")
+        self.done = done
         self.bar.update(self.task, completed=done, note=note)
         due = time.monotonic() - self.last_line > LINE_SECONDS
         if due and self.outermost and not self.console.is_terminal:
@@ -54,3 +58,12 @@ class Progress(ExitStack):
         for done, item in enumerate(items, 1):
             yield item
             self.update(done)
+
+
+def tracked(title: str, items: Sequence[T]) -> Iterator[T]:
+    """The items, with progress if there are enough of them to be worth a bar."""
+    if len(items) < 8:
+        yield from items
+    else:
+        with Progress(title, len(items)) as progress:
+            yield from progress.over(items)

@@ -20,6 +20,7 @@ from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.stamps import digest, is_current, write_stamped
 from mechicl.store import Run, make_spec
+from mechicl.store.run import MANIFEST, find_run
 from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec
 from mechicl.values import Value, flatten
@@ -57,13 +58,22 @@ class Sweep:
         cells = [(point, make_spec("lines", base, point)) for point in points]
         for task in {spec.task for _, spec in cells}:
             build_tests(tests.suites, task)  # a wrong name is refused before anything trains
+        for parent in {spec.start_from for _, spec in cells if spec.start_from}:
+            find_run(parent)
         return cls(cells, tests, None if slurm is None else Slurm.parse(slurm))
 
     def run(self, scheduler: Scheduler) -> tuple[pd.DataFrame, Failures]:
         """The table of the runs that finished, also written as results.csv, and what failed."""
         folders = [scheduler.folder_of(spec) for _, spec in self.cells]
         name = f"scores-{checksum(self.tests.dump())[:10]}.csv"
+        results, mark = scheduler.folder / "results.csv", scheduler.folder / ".sweep"
+        if (scheduler.folder / MANIFEST).exists() or (results.exists() and not mark.exists()):
+            raise UserError(
+                f"{scheduler.folder} holds a run, or a results.csv that no sweep wrote. "
+                "Choose another folder with --out."
+            )
         with claim(scheduler.folder):
+            mark.touch()
             failures = scheduler.train([spec for _, spec in self.cells])
             trained = (folder for folder in folders if str(folder) not in failures)
             inputs = {folder: digest(Run(folder).record["files"]) for folder in trained}
@@ -79,7 +89,7 @@ class Sweep:
                 if str(folder) not in failures
             ]
             table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-            write_atomically(scheduler.folder / "results.csv", to_csv(table))
+            write_atomically(results, to_csv(table))
         return table, failures
 
 

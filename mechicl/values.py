@@ -44,6 +44,13 @@ class Value(BaseModel):
         """A changed copy. Unlike pydantic's `model_copy`, it is validated."""
         return self.parse({**dict(self), **changes})
 
+    @property
+    def has_users_code(self) -> bool:
+        """Whether it, or a value inside it, is of a class that a user has defined."""
+        parts = (item for _, v in self for item in (v if isinstance(v, tuple) else (v,)))
+        inside = any(isinstance(part, Value) and part.has_users_code for part in parts)
+        return inside or not type(self).__module__.startswith("mechicl.")
+
     def dump(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -103,6 +110,7 @@ class Undefined(BaseModel):
     """Stands in for a user's class in a stored run, so that the run opens without their code."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
+    has_users_code: ClassVar[bool] = False
     kind: str
 
     def _refuse(self, *_: Any) -> NoReturn:

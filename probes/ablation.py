@@ -177,7 +177,7 @@ class Effects:
     def table(self) -> pd.DataFrame:
         """`low` and `high` bound the increase, which is paired by prompt."""
         increase = Estimate(self.ablated.draws - self.intact.draws[:, None])
-        levels = {"intact": float(self.intact.draws[0]), "zero": float(self.zero.draws[0])}
+        levels = {"intact": float(self.intact.draws[0]), "zero_error": float(self.zero.draws[0])}
         return pd.DataFrame(
             {"error": self.ablated.draws[0].numpy()} | increase.columns("increase") | levels
         )

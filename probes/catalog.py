@@ -1,6 +1,7 @@
 """The probes by name, as `mechicl probe` runs them."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -50,23 +51,26 @@ class Probe:
         parameters = inspect.signature(self.measure).parameters
         return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
 
-    def run(self, subject: Any, shared: Mapping[str, Any], own: Mapping[str, Any]) -> pd.DataFrame:
-        """`shared` options are passed if the probe takes them. Its `own` must be valid."""
+    def run(self, subject: Any, options: Mapping[str, Any]) -> pd.DataFrame:
         wanted = next(iter(inspect.signature(self.measure).parameters.values())).annotation
         if isinstance(wanted, type) and not isinstance(subject, wanted):
             raise NotApplicable(f"This probe needs a {wanted.__name__}, such as a trained run.")
-        options = {name: value for name, value in shared.items() if name in self.options} | dict(
-            own
-        )
-        for name, value in options.items():
-            annotation = look_up("option", name, self.options).annotation
-            one: Any = tuple.__class_getitem__(annotation)  # lets a model take the config too
-            adapter = TypeAdapter(one, config=ConfigDict(arbitrary_types_allowed=True))
-            try:
-                (options[name],) = adapter.validate_python((value,))
-            except ValidationError as error:
-                raise UserError(f"{name}: {error.errors()[0]['msg']}, got {value!r}.") from None
-        return self.measure(subject, **options)
+        return self.measure(subject, **{k: self._checked(k, v) for k, v in options.items()})
+
+    def _checked(self, name: str, value: Any) -> Any:
+        option = look_up("option", name, self.options)
+        if isinstance(option.default, tuple) and isinstance(value, str):
+            value = [value]
+        if isinstance(value, bool) or (isinstance(value, list) and not value):
+            raise UserError(f"{name} cannot be {json.dumps(value)}.")
+        if name == "prompts" and value == 1:
+            raise UserError("A probe's findings rest on intervals, which need at least 2 prompts.")
+        one: Any = tuple.__class_getitem__(option.annotation)  # lets a model take the config too
+        adapter = TypeAdapter(one, config=ConfigDict(arbitrary_types_allowed=True))
+        try:
+            return adapter.validate_python((value,))[0]
+        except ValidationError as error:
+            raise UserError(f"{name}: {error.errors()[0]['msg']}, got {value!r}.") from None
 
 
 def head_probe(measure: Callable[..., pd.DataFrame]) -> Probe:

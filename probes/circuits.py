@@ -11,7 +11,7 @@ from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate
 from mechicl.model import Transformer
 from mechicl.probes import heads
-from mechicl.probes.ablation import Intervention, Mode, Sweep
+from mechicl.probes.ablation import Effects, Intervention, Mode, Sweep
 from mechicl.probes.hooks import PROMPTS, require_heads
 from mechicl.probes.sites import Site, all_sites, head_site
 from mechicl.seeding import Stream, generator
@@ -77,7 +77,7 @@ def induction_heads(
         groups = [tuple(candidates), *((site,) for site in candidates)]
         test = Test("", task or model.task)
         effects = (
-            Sweep(model, task, seed)
+            Sweep(model, seed=seed)
             .errors(list(map(Intervention, groups)), test, prompts, seed)
             .table()
         )
@@ -116,32 +116,38 @@ def minimal_circuit(
     if not 0 < keep <= 1:
         raise UserError(f"keep must be above 0 and at most 1, got {keep}.")
     sweep, test, every = (
-        Sweep(model, task, seed),
+        Sweep(model, seed=seed),
         Test("", task or model.task),
         all_sites(model, "head"),
     )
 
-    def share_kept(removals: list[list[Site]], on_seed: int) -> Estimate:
-        effects = sweep.errors(
+    def without(removals: list[list[Site]], on_seed: int) -> Effects:
+        return sweep.errors(
             [Intervention(tuple(s), mode) for s in removals], test, prompts, on_seed
         )
-        gain = effects.zero.draws - effects.intact.draws
-        if gain[0] <= 0:
-            raise NotApplicable(
-                f"{model.name} does no better than predicting 0: it has no circuit."
-            )
-        return Estimate((effects.zero.draws[:, None] - effects.ablated.draws) / gain[:, None])
+
+    def searched(removals: list[list[Site]]) -> torch.Tensor:
+        return _share_kept(model, without(removals, seed + 1)).draws[0]
 
     removed: list[Site] = []
     while remaining := [site for site in every if site not in removed]:
-        alone = share_kept([[*removed, site] for site in remaining], seed + 1).draws[0]
+        alone = searched([[*removed, site] for site in remaining])
         before = len(removed)
         for index in alone.argsort(descending=True).tolist():
             trial = [*removed, remaining[index]]
-            if alone[index] >= keep and share_kept([trial], seed + 1).draws[0, 0] >= keep:
+            if alone[index] >= keep and searched([trial])[0] >= keep:
                 removed = trial
         if len(removed) == before:
             break
     rows = [(site.layer, site.head, site not in removed) for site in every]
     table = pd.DataFrame(rows, columns=["layer", "head", "in_circuit"])
-    return table.assign(**share_kept([removed], seed)[0].columns("kept"))
+    effects = without([removed], seed)
+    errors = effects.table().iloc[0][["error", "intact", "zero_error"]]
+    return table.assign(**_share_kept(model, effects)[0].columns("kept"), **errors)
+
+
+def _share_kept(model: Transformer, effects: Effects) -> Estimate:
+    gain = effects.zero.draws - effects.intact.draws
+    if gain[0] <= 0:
+        raise NotApplicable(f"{model.name} does no better than predicting 0: it has no circuit.")
+    return Estimate((effects.zero.draws[:, None] - effects.ablated.draws) / gain[:, None])

@@ -126,6 +126,8 @@ def nearest_sequences(
     if prompts < 50:
         raise NotApplicable("A partial correlation needs at least 50 prompts.")
     size, rows = _bank_size(source, distance, bank), []
+    if size > sequences_seen(source):
+        raise NotApplicable(f"bank is over the {sequences_seen(source):,} sequences of training.")
     banks = [Projection(source, distance, size, unseen=unseen) for unseen in (False, True)]
     for factor in FACTORS[:2]:
         drawn = task.widened(factor).prompts(prompts, seed)

@@ -4,6 +4,7 @@ TransformerLens's by-position patching counts positions on the last axis of the 
 is the token's width. Use these functions for anything by position.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -20,6 +21,7 @@ from mechicl.model.tokens import X_TOKENS, Tokens, token_names
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.hooks import Edit, at_each_layer, hooked, measurement, record, require_heads
 from mechicl.probes.sites import Site, all_sites, parse_sites
+from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
 
 Pair: TypeAlias = tuple[Inputs, Labels]
@@ -67,7 +69,7 @@ def _apply(
             good, clean = record(model, all_clean[rows], needs)
             bad, corrupted = record(model, all_corrupted[rows], needs | set(starts))
             outputs = []
-            for patch in patches:
+            for patch in tracked("Patching", patches):
                 with hooked(model, {patch.hook: patch.build(clean, corrupted)}):
                     resume = patch.layer, corrupted[starts[patch.layer]]
                     outputs.append(model(all_corrupted[rows], rows=X_TOKENS, resume=resume)[:, -1])
@@ -76,6 +78,8 @@ def _apply(
             gap = (good - bad).expand_as(moved)
             sums.add(torch.stack([moved * gap, gap**2, moved**2], dim=-1).mean(2))
     along, gap, change = sums.result().draws.unbind(-1)
+    if not gap[0].any():
+        warnings.warn("Clean and corrupted prompts give the same last prediction.", stacklevel=1)
     table = pd.DataFrame([patch.columns for patch in patches])
     recovered = Estimate(along / gap.where(gap > 0, torch.nan))
     return table.assign(**recovered.columns("recovered"), change=change[0].sqrt().numpy())

@@ -23,6 +23,7 @@ from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels, Predictor, as_prompts
 from mechicl.probes.comparison import guess, scalar_task
 from mechicl.probes.hooks import measurement
+from mechicl.progress import Progress
 from mechicl.store import Run
 from mechicl.store.stream import training_batches
 from mechicl.tasks import Prompts
@@ -125,9 +126,11 @@ class Projection:
                 squares, outputs = self._compare(inputs, labels, bank)
                 yield sum_before(squares) / counts, outputs
 
-        for bank in bank_chunks(self.run, self.size, unseen=self.unseen):
-            seen += len(bank.xs)
-            yield seen, against(bank)
+        with Progress("Sequences", self.size) as progress:
+            for bank in bank_chunks(self.run, self.size, unseen=self.unseen):
+                seen += len(bank.xs)
+                yield seen, against(bank)
+                progress.update(seen)
 
     @measurement
     def predictions_by_size(

@@ -9,15 +9,19 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mechicl.errors import NotApplicable, look_up
+from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.predictors import estimator, is_estimator_name
+from mechicl.evaluation.suites import build_tests
 from mechicl.language import PREFIX, LanguageModel
 from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES, Probe
 from mechicl.probes.snapshots import last_snapshot, on_snapshots, over_training
 from mechicl.report import Page, Section
-from mechicl.report.page import Document, provenance
+from mechicl.report.page import Document, about_task, provenance
 from mechicl.store import Run, load
+from mechicl.store.specs import make_task
 from mechicl.tasks import Task
+from mechicl.tasks.task import MAX_POINTS
+from mechicl.values import flatten
 
 _SHORT_TABLE = 30
 
@@ -28,6 +32,7 @@ class Probed(Document):
 
     subject: Any
     results: Mapping[str, tuple[Probe, pd.DataFrame]]
+    options: Mapping[str, Any]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -36,11 +41,28 @@ class Probed(Document):
     @property
     def findings(self) -> list[str]:
         """Of the last snapshot, if there are several."""
-        return [
+        return self._shift() + [
             line
             for probe, table in self.results.values()
             for line in probe.findings(last_snapshot(table))
         ]
+
+    def _shift(self) -> list[str]:
+        task, trained = self.options.get("task"), getattr(self.subject, "task", None)
+        if not task or task == trained:
+            return []
+        before, now = (flatten({"task": each.dump()}) for each in (trained or Task(), task))
+        changes = (f"{key} = {value}" for key, value in now.items() if before.get(key) != value)
+        return [f"Measured under a shift: {', '.join(changes) or 'lines'}."]
+
+    def _footer(self) -> dict[str, dict[str, Any]]:
+        used = {
+            name: {
+                k: self.options.get(k, o.default) for k, o in probe.options.items() if k != "task"
+            }
+            for name, (probe, _) in self.results.items()
+        }
+        return used | provenance([self.subject])
 
     def html(self) -> str:
         sections = []
@@ -61,7 +83,9 @@ class Probed(Document):
             f"{next(iter(self.results))}: "
             f"{getattr(self.subject, 'name', getattr(self.subject, 'kind', ''))}"
         )
-        return Page(title, self.findings, sections, provenance([self.subject])).html()
+        task = self.options.get("task") or getattr(self.subject, "task", None)
+        opening = [about_task(task)] if task else []
+        return Page(title, opening + self.findings, sections, self._footer()).html()
 
 
 def probe(
@@ -69,6 +93,7 @@ def probe(
     subject: Any,
     settings: Mapping[str, Any] | None = None,
     *,
+    suite: str | None = None,
     snapshots: bool = False,
     companions: bool = True,
     device: torch.device | str = "cpu",
@@ -76,6 +101,7 @@ def probe(
 ) -> Probed:
     """Run a probe by name on a model, or on what names one: a run, an estimator or hf:NAME.
 
+    `suite` names a test to probe under, and `task` or `task.*` keys change the training task.
     With `snapshots`, it runs on each snapshot, and the table gains a `step` column.
     """
     options |= settings or {}
@@ -89,19 +115,39 @@ def probe(
     chosen = look_up("probe", name, probes)
     if named and is_language:
         subject = LanguageModel(subject, device)
-    elif named:
-        subject = (
-            estimator(subject, Task())
-            if is_estimator_name(subject)
-            else load(subject, device=device)
-        )
-    shared: dict[str, Any] = {
-        key: options.pop(key) for key in ("prompts", "seed") if key in options
-    }
+    elif named and not is_estimator_name(subject):
+        subject = load(subject, device=device)
+    for key in {"prompts", "seed"} - chosen.options.keys():
+        options.pop(key, None)  # a probe that reads only weights has no use for them
+    shift = {key: options.pop(key) for key in list(options) if key.partition(".")[0] == "task"}
+    if shift or suite:
+        if "task" not in chosen.options:
+            raise NotApplicable(f"{name} cannot be measured on another task.")
+        options["task"] = _shifted_task(subject, shift, suite)
+    if isinstance(subject, str):
+        subject = estimator(subject, options.get("task") or Task())
     if snapshots:
-        return Probed(subject, {name: (chosen, on_snapshots(chosen, subject, shared, options))})
-    results = {name: (chosen, chosen.run(subject, shared, options))}
+        return Probed(subject, {name: (chosen, on_snapshots(chosen, subject, options))}, options)
+    results = {name: (chosen, chosen.run(subject, options))}
     for other in chosen.companions if companions else ():
-        with suppress(NotApplicable):
-            results[other] = probes[other], probes[other].run(subject, shared | options, {})
-    return Probed(subject, results)
+        taken = {key: value for key, value in options.items() if key in probes[other].options}
+        # One page shows one task.
+        if ("task" in taken) == ("task" in options):
+            with suppress(NotApplicable):
+                results[other] = probes[other], probes[other].run(subject, taken)
+    return Probed(subject, results, options)
+
+
+def _shifted_task(subject: Any, shift: Mapping[str, Any], suite: str | None) -> Task:
+    task = make_task(getattr(subject, "task", None), None, shift)
+    if suite is None:
+        return task
+    tests = build_tests([suite], task, getattr(subject, "max_points", MAX_POINTS))
+    if len(tests) > 1:
+        names = ", ".join(repr(test.name) for test in tests)
+        raise UserError(f"A probe takes one test at a time. Those of {suite} are {names}.")
+    if tests[0].task.query != "next" or tests[0].label_scale != 1:
+        raise NotApplicable(
+            f"{suite!r} has its own way of scoring, which only eval and ablate take."
+        )
+    return tests[0].task

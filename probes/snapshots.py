@@ -14,24 +14,21 @@ from mechicl.report import Section, curves
 from mechicl.store import Run, open_run
 
 
-def on_snapshots(
-    chosen: Probe, model: Any, shared: dict[str, Any], own: dict[str, Any]
-) -> pd.DataFrame:
+def on_snapshots(chosen: Probe, model: Any, options: dict[str, Any]) -> pd.DataFrame:
     if not (isinstance(model, Transformer) and model.origin):
         raise NotApplicable("Only a run has snapshots.")
     run, tables = open_run(model.origin.folder), []
-    with Progress("Probing snapshots", len(run.snapshots)) as progress:
-        for step in progress.over(run.snapshots):
+    steps = [step for step in run.snapshots if step <= model.origin.step]
+    with Progress("Probing snapshots", len(steps)) as progress:
+        for step in progress.over(steps):
             try:
-                tables.append(
-                    chosen.run(run.model(step, model.device), shared, own).assign(step=step)
-                )
+                tables.append(chosen.run(run.model(step, model.device), options).assign(step=step))
             except NotApplicable:
                 # An early snapshot may have nothing to measure yet.
-                if step == run.snapshots[-1]:
+                if step == steps[-1]:
                     raise
     table = pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
-    table.attrs["last_step"] = run.snapshots[-1]
+    table.attrs["last_step"] = steps[-1]
     return table
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import pandas as pd
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, field_validator
 
-from mechicl.errors import NotApplicable
+from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.scoring import panel_of, score, summarise
@@ -40,7 +40,7 @@ class Plan(Value):
     replacements: Annotated[tuple[Mode, ...], Field(min_length=1)] = MODES
     tokens: TokenKind = "all"
     tests: tuple[str, ...] = ()
-    prompts: PositiveInt = PROMPTS
+    prompts: Annotated[int, Field(ge=2)] = PROMPTS
     seed: NonNegativeInt = 0
 
     @field_validator("runs", "beside", "sites", "replacements", "tests", mode="before")
@@ -64,6 +64,8 @@ class Row(NamedTuple):
 def _rows(model: Transformer, plan: Plan) -> list[Row]:
     if plan.sites:
         chosen = dict.fromkeys(parse_sites(model, entry) for entry in plan.sites)
+        if () in chosen:
+            raise UserError("An entry of sites is empty. Sites look like L1H2, L1.attn and L1.mlp.")
         return [Row("chosen", "+".join(map(str, sites)), [sites]) for sites in chosen]
     layers = {"all attention": all_sites(model, "attn"), "all MLPs": all_sites(model, "mlp")}
     rows = [Row("whole", name, [tuple(sites)]) for name, sites in layers.items() if sites]

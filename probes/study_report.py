@@ -14,7 +14,7 @@ from mechicl.model import Transformer
 from mechicl.probes.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
 from mechicl.report import Page, Section, dots
 from mechicl.report.figures import LOG_FLOOR
-from mechicl.report.page import Document, provenance
+from mechicl.report.page import Document, about_task, provenance
 from mechicl.report.tables import cell_text, to_csv, to_json
 from mechicl.store import load
 
@@ -74,7 +74,10 @@ def ablation_report(
     table = run_study(plan, models, beside)
     footer = provenance([*models.values(), *beside.values()]) | {"plan": plan.dump()}
     title = f"Ablation report: {', '.join(models)}"
-    return AblationReport(table, Page(title, list(findings(table)), list(sections(table)), footer))
+    tasks = dict.fromkeys(about_task(each.task) for each in models.values())
+    return AblationReport(
+        table, Page(title, [*tasks, *findings(table)], list(sections(table)), footer)
+    )
 
 
 def sections(table: pd.DataFrame) -> Iterator[Section]:
@@ -85,7 +88,10 @@ def sections(table: pd.DataFrame) -> Iterator[Section]:
         figures = dots(bounded, "site", "error", "replacement", "test", log=True)
         for figure, (_, panel) in zip(figures, rows.groupby("test", sort=False), strict=True):
             ends = (
-                panel[["error", "intact", "zero"]].clip(lower=LOG_FLOOR).stack().agg(["min", "max"])
+                panel[["error", "intact", "zero_error"]]
+                .clip(lower=LOG_FLOOR)
+                .stack()
+                .agg(["min", "max"])
             )
             figure.update_xaxes(
                 minorloglabels="complete",
@@ -94,7 +100,7 @@ def sections(table: pd.DataFrame) -> Iterator[Section]:
                 tickformat="~g",
                 range=np.log10(ends * [0.6, 1.6]).tolist(),
             )
-            for level, dash in (("intact", "solid"), ("zero", "dot")):
+            for level, dash in (("intact", "solid"), ("zero_error", "dot")):
                 figure.add_vline(
                     panel[level].iloc[0], line={"color": "#777777", "width": 1, "dash": dash}
                 )
@@ -114,7 +120,7 @@ def _sentences(rows: pd.DataFrame) -> Iterator[str]:
     levels = rows.drop_duplicates("test")
     yield "Intact, the error is {}.".format(
         "; ".join(
-            f"{cell_text(r.intact)} on “{r.test}” ({cell_text(r.zero)} for predicting 0)"
+            f"{cell_text(r.intact)} on “{r.test}” ({cell_text(r.zero_error)} for predicting 0)"
             for r in levels.itertuples()
         )
     )
@@ -157,7 +163,7 @@ def _disagreements(rows: pd.DataFrame) -> Iterator[str]:
     for (site, test), cells in rows.groupby(["site", "test"], sort=False):
         least, most = cells.loc[cells["increase"].idxmin()], cells.loc[cells["increase"].idxmax()]
         large = most["increase"] > max(
-            min(MATERIAL * most["zero"], most["intact"]), FACTOR * least["increase"]
+            min(MATERIAL * most["zero_error"], most["intact"]), FACTOR * least["increase"]
         )
         if large and most["low"] > least["high"]:
             split.append((site, test, least, most))

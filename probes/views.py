@@ -67,7 +67,8 @@ def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
     names, row = head_names(table[table["in_circuit"]]), table.iloc[0]
     yield (
         f"{len(names)} of {len(table)} heads ({', '.join(names)}) keep {row['kept']:.1%} of the "
-        f"performance on fresh prompts (interval {row['low']:.1%} to {row['high']:.1%})."
+        f"gain over predicting 0 on fresh prompts ({row['low']:.1%} to {row['high']:.1%}). Their "
+        f"error is {number(row['error'])}, and that of all heads {number(row['intact'])}."
     )
 
 

@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+import socket
 import subprocess
 import sys
 
@@ -56,9 +59,70 @@ def test_eval_adds_baselines_and_draws(cli, tiny_run, tmp_path):
         ("eval .", "no run.json"),
         ("predict zero none.csv", "no file none.csv"),
         ("import none --out run", "config.yaml"),
+        ("train --seed 1 --set seed=2", "given both"),
+        ("train --set learning_rate=1e300", "learning_rate"),
+        ("train --set model.width=8192 --set model.layers=9", "limit is 2,000,000,000"),
+        ("eval ~runs/a", "Unknown run"),
+        ("eval lines@7", "no snapshot at step 7"),
+        ("probe linear-probes lines --prompts 1", "at least 2 prompts"),
+        ("eval lines --suite coefficient-shift --task polynomial", "fixed prompts"),
+        ("eval retrieval --set task.coefficients.std=5", "no effect"),
+        ("eval zero --task lines --set task=linear", "once"),
+        ("eval boosting:trees=1000000000", "trees"),
+        ("eval gradient-descent:steps=1000000000", "steps"),
+        ("probe composition lines --suite sorted", "another task"),
+        ("probe entropy lines --suite input-scale", "'inputs x 3'"),
+        ("probe entropy lines --set prompts=true", "cannot be true"),
+        ("probe class-preference lines --set tests=[]", "cannot be []"),
+        ("probe nearest-sequences lines --set bank=100000", "44,800 sequences"),
+        ("probe activation-patching lines --suite nothing", "another task"),
+        ("ablate lines --set sites=,", "empty"),
+        ("view lines --port 8000 --out a.html", "Choose one"),
+        ("reproduce boundary --device gpu", "No device"),
+        ("import none --out run --set model.heads=2", "settles model.heads"),
         ("list preset", "Did you mean 'presets'"),
     ],
 )
 def test_mistakes_get_a_message_and_status_2(cli, tmp_path, command, message):
     assert message in cli(*command.split(), status=2)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_probe_under_a_shift_agrees_with_eval_and_says_so(cli, tiny_run, tmp_path):
+    common = [tiny_run.folder, "--prompts=16", "--json"]
+    (expected,) = json.loads(cli("eval", *common, "--suite=inputs x 3", "--summary"))
+    for shift in ("--suite=inputs x 3", "--set=task.inputs.std=3", "--set=task={inputs.std=3}"):
+        rows = json.loads(cli("probe", "head-ablation", *common, shift, "--out=page.html"))
+        assert rows[0]["intact"] == pytest.approx(expected["error"], rel=1e-5)
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        assert "Measured under a shift: task.inputs." in page and "prompts = 16" in page
+
+
+def test_a_page_of_tests_opens_with_the_task_and_the_failures(cli, tmp_path):
+    cli(
+        "eval",
+        "lines",
+        "--suite=sorted",
+        "--suite=polynomial",
+        "--suite=inputs x 2",
+        "--out=a.html",
+    )
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "w·x + b" in page and "prompts = 1280" in page
+    assert re.search(r"its worst are polynomial \(3\d%\); sorted", page)
+
+
+def test_a_run_named_like_an_estimator_is_not_passed_over(cli, tiny_run):
+    shutil.copytree(tiny_run.folder, "ridge")
+    assert "./ridge" in cli("eval", "ridge", status=2)
+    assert cli("eval", "./ridge", "ridge:", "--suite=sorted", "--prompts=8").count("ridge") == 2
+
+
+def test_overflow_is_named(cli):
+    with pytest.warns(UserWarning, match="lines overflows"):
+        cli("eval", "lines", "--suite=in-distribution", "--set=task.inputs.std=1e25", "--prompts=8")
+
+
+def test_a_busy_port_is_refused(cli, tiny_run):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "--port" in cli("view", tiny_run.folder, "--port", busy.getsockname()[1], status=2)

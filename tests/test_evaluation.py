@@ -131,3 +131,8 @@ def test_any_object_can_be_scored_but_not_a_wrong_one():
         evaluate(Mine(lambda xs, ys: 0 * ys[..., 0]))
     with pytest.raises(UserError, match="looks ahead"):
         evaluate(Mine(lambda xs, ys: ys.cumsum(1)))
+
+
+def test_one_prompt_gives_an_error_and_no_interval():
+    table = evaluate("zero", "in-distribution", prompts=1)
+    assert table["error"].notna().all() and table[["low", "high"]].isna().all(axis=None)

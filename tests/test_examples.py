@@ -3,6 +3,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,18 @@ def test_a_users_class_trains_evaluates_and_is_not_needed_to_predict(cli, tmp_pa
         (EXAMPLES / "sinusoids.py").read_text().replace("torch.sin", "torch.cos")
     )
     assert "code of its task has changed" in cli(*train, "--plugin=edited.py", status=2)
+    assert "changed since it was trained" in cli("eval", "run", "--plugin=edited.py", status=2)
+
+
+def test_a_plugin_imports_from_the_working_folder_and_must_use_its_generator(cli, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    Path("code").mkdir()
+    Path("my_constants.py").write_text("NOISE = 0.1")
+    source = (EXAMPLES / "sinusoids.py").read_text()
+    source = source.replace("torch.sin", "(1 + NOISE * torch.randn(1)) * torch.sin")
+    Path("code/noisy.py").write_text(f"from my_constants import NOISE\n{source}")
+    flags = ["--plugin=code/noisy.py", "--set=task.function=sinusoid"]
+    assert "only from the generator" in cli("train", *flags, status=2)
 
 
 def test_own_predictor():
@@ -126,5 +139,5 @@ def test_the_manuals_commands_run(cli, readers_files, tiny_language_model, monke
         if words[:1] == ["mechicl"]:
             quick = QUICKLY.get(words[1], [])
             if "hf:" in line and words[1] == "probe":
-                quick = ["--prompts=1"] + ["--set=examples=2"] * ("labels" in line)
+                quick = ["--prompts=2"] + ["--set=examples=2"] * ("labels" in line)
             cli(*(tiny_language_model if w.startswith("hf:") else w for w in words[1:]), *quick)

@@ -38,3 +38,9 @@ def test_only_tensors_are_loaded(cli, theirs, tmp_path):
 def test_an_unknown_task_is_not_guessed(cli, theirs, tmp_path):
     configure(tmp_path / "garg", "word_mapping", {})
     assert "--set task=" in cli("import", "garg", "--out", "run", status=2)
+
+
+def test_weights_that_are_not_finite_are_refused(cli, theirs):
+    weights = theirs.state_dict() | {"_read_out.bias": torch.tensor([torch.nan])}
+    torch.save(weights, "garg/model_100.pt")
+    assert "not finite" in cli("import", "garg", "--out=run", "--step=100", status=2)

@@ -64,6 +64,7 @@ def test_a_sweep_equals_one_ablation_at_a_time(mode):
     assert swept["error"].tolist() == pytest.approx(table["error"].tolist(), rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Clean and corrupted")
 @pytest.mark.parametrize("by", ["head", "layer", "position", "head-position"])
 def test_patching_a_run_into_itself_changes_nothing(model, by):
     p = model.task.prompts(3)
@@ -149,7 +150,13 @@ def test_the_default_report(cli, tiny_run):
 def test_the_summary_says_when_replacements_disagree(with_mean, sentence):
     table = pd.DataFrame({"replacement": ["zero", "mean"], "increase": [1.0, with_mean]})
     table = table.assign(
-        run="r", test="t", group="head", site="L0H0", intact=0.05, zero=1.0, error=table["increase"]
+        run="r",
+        test="t",
+        group="head",
+        site="L0H0",
+        intact=0.05,
+        zero_error=1.0,
+        error=table["increase"],
     )
     table = table.assign(low=0.9 * table["increase"], high=1.1 * table["increase"])
     assert sentence in list(findings(table))[-1]

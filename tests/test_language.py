@@ -1,6 +1,8 @@
 import json
+import shutil
 from collections import Counter
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,3 +187,13 @@ def test_gpt2_has_the_known_heads():
 def test_real_models_agree_with_the_loop(name):
     check_against_the_loop(LanguageModel(name))
     check_prefix_matching(name)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"num_hidden_layers": 3}, "lacks 9 weights"), ({"hidden_size": 64}, "incomplete or damaged")],
+)
+def test_a_model_whose_weights_do_not_fit_is_refused(cli, tiny_language_model, change, message):
+    config = Path(shutil.copytree(tiny_language_model.removeprefix("hf:"), "model"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert message in cli("probe", "previous-token", "hf:model", status=2)

@@ -112,6 +112,19 @@ def test_bad_sweeps(cli, tmp_path, text, message):
     assert message in cli("sweep", "grid.toml", status=2)
 
 
+def test_a_sweep_leaves_a_users_own_results_alone(cli, tmp_path):
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    (tmp_path / "results.csv").write_text("mine")
+    assert "no sweep wrote" in cli("sweep", "grid.toml", "--out=.", status=2)
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_a_grid_of_presets_for_a_numeric_account(cli, tmp_path):
+    (tmp_path / "grid.toml").write_text('[grid]\npreset = ["linear", "retrieval"]')
+    runs = json.loads(cli("sweep", "grid.toml", "--plan", "--json", "--slurm=account=123"))
+    assert [run["steps"] for run in runs] == [3000, 2000]
+
+
 def crash_if(wanted, device):
     return os._exit(1) if wanted else {}
 

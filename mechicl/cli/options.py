@@ -9,9 +9,10 @@ from mechicl import plugins
 from mechicl.errors import UserError
 
 
-def _load_plugins(paths: list[Path] | None) -> None:
+def _load_plugins(paths: list[Path] | None) -> list[Path]:
     for path in paths or []:
         plugins.load(path)
+    return paths or []
 
 
 def _check_page(path: Path | None) -> Path | None:
@@ -24,11 +25,14 @@ def _check_page(path: Path | None) -> Path | None:
 
 
 def given(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """The keys of `--set`, over those flags that were used."""
+    """The keys of `--set`, and those flags that were used."""
     from mechicl.values import parse_settings
 
     used = {key: value for key, value in flags.items() if value is not None}
-    return used | parse_settings(settings or [])
+    keys = parse_settings(settings or [])
+    if twice := used.keys() & keys.keys():
+        raise UserError(f"{twice.pop()} is given both as an option and with --set.")
+    return used | keys
 
 
 RUN_HELP = "A run folder or a bundled model, or one snapshot of it as RUN@STEP."

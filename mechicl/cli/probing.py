@@ -5,25 +5,29 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import RUN_HELP, Csv, Device, Json, PageOut, Plugins, Seed, Settings, given
+from mechicl.cli.options import RUN_HELP, Csv, Device, Json, PageOut, Plugins, Settings, given
 
 _Prompts = Annotated[int | None, typer.Option("--prompts", min=1, help="How many prompts to use.")]
+_Seed = Annotated[int | None, typer.Option(min=0, help="Which test prompts to draw.")]
 
 
 def probe(
     name: Annotated[str, typer.Argument(metavar="NAME", help="See `mechicl list probes`.")],
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an estimator or hf:NAME.")],
+    suite: Annotated[
+        str | None, typer.Option(metavar="NAME", help='One test to probe under, as "inputs x 3".')
+    ] = None,
     settings: Settings = None,
     snapshots: Annotated[bool, typer.Option("--snapshots", help="Probe every snapshot.")] = False,
     prompts: _Prompts = None,
-    seed: Seed = 0,
+    seed: _Seed = None,
     out: PageOut = None,
     device: Device = None,
     plugins: Plugins = None,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Run one probe. --set gives the probe's own options."""
+    """Run one probe. --set gives its own options, and task.* keys that shift the task."""
     from mechicl import probes
     from mechicl.cli.output import note, show
     from mechicl.hardware import pick_device
@@ -34,6 +38,7 @@ def probe(
         model,
         options,
         device=pick_device(device),
+        suite=suite,
         snapshots=snapshots,
         companions=bool(out) or not (as_json or as_csv),
     )
@@ -44,13 +49,19 @@ def probe(
 
 
 def ablate(
-    run: Annotated[str | None, typer.Argument(metavar="RUN", help=RUN_HELP)] = None,
+    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN...", help=RUN_HELP)] = None,
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="May be repeated. By default, the task and a few shifts."
+        ),
+    ] = None,
     plan: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="What to ablate, and how.")
     ] = None,
     settings: Settings = None,
     prompts: _Prompts = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="Which test prompts to draw.")] = None,
+    seed: _Seed = None,
     out: PageOut = None,
     device: Device = None,
     plugins: Plugins = None,
@@ -62,11 +73,12 @@ def ablate(
     from mechicl.hardware import pick_device
     from mechicl.probes import Plan, ablation_report
 
-    changes = given(settings, prompts=prompts, seed=seed)
-    report = ablation_report(
-        run, (Plan.read(plan) if plan else Plan()).replace(**changes), pick_device(device)
-    )
-    wide = report.table.pivot_table("error", ["run", "test", "site"], "replacement", sort=False)
+    chosen = Plan.read(plan) if plan else Plan()
+    chosen = chosen.replace(**given(settings, prompts=prompts, seed=seed, tests=suite or None))
+    chosen = chosen.replace(runs=(*(runs or ()), *chosen.runs))
+    report = ablation_report(plan=chosen, device=pick_device(device))
+    rows = ["run", "test", "site", "intact"]
+    wide = report.table.pivot_table("error", rows, "replacement", sort=False).add_prefix("with ")
     show(report.table, as_json, as_csv, wide.reset_index())
     note("\n".join(report.page.findings))
     if out:

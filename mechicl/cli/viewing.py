@@ -32,6 +32,8 @@ def view(
     is_language, where = runs[0].startswith(PREFIX), pick_device(device)
     if text and not is_language:
         raise UserError("--text is for language models, named as hf:NAME.")
+    if out and port:
+        raise UserError("--port is for the live explorer, and --out for a page. Choose one.")
     if out and len(runs) > 1:
         raise UserError("A page shows one run. Leave out --out to compare two.")
     if out:
@@ -42,7 +44,7 @@ def view(
     else:
         from mechicl.viewer.explorer import explorer, serve
 
-        server = serve(explorer(runs, where), port)
+        server = serve(explorer(runs, where, seed), port)
         print(f"http://127.0.0.1:{server.port}/", flush=True)
         note(
             f"From elsewhere: ssh -L {server.port}:127.0.0.1:{server.port} THIS_HOST. Ctrl-C stops."

@@ -1,10 +1,10 @@
 """Wang et al.'s baseline: a model of one function class, fitted to the context."""
 
 from math import prod, sqrt
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from mechicl.errors import UserError
 from mechicl.estimators.base import Estimator, Queries
@@ -31,7 +31,7 @@ class GradientDescent(Estimator):
 
     function: AnyFunction = Linear()
     protocol: Literal["code", "paper"] = "code"
-    steps: PositiveInt | None = None
+    steps: Annotated[int, Field(ge=1, le=10**6)] | None = None
     rate: PositiveFloat | None = None
     seed: int = 0
 

@@ -1,13 +1,15 @@
 """Baselines from scikit-learn. They fit once for each prompt and length, so they are slow."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from mechicl.estimators.base import Estimator, Queries
 from mechicl.predictor import Inputs, Labels
+
+_Depth = Annotated[int, Field(ge=1, le=100)]
 
 
 class Scikit(Estimator):
@@ -40,7 +42,7 @@ class Lasso(Scikit):
 class DecisionTree(Scikit):
     """A greedy regression tree."""
 
-    depth: PositiveInt = 4
+    depth: _Depth = 4
 
     def regressor(self) -> Any:
         from sklearn.tree import DecisionTreeRegressor
@@ -51,8 +53,8 @@ class DecisionTree(Scikit):
 class Boosting(Scikit):
     """Gradient-boosted trees."""
 
-    trees: PositiveInt = 50
-    depth: PositiveInt = 4
+    trees: Annotated[int, Field(ge=1, le=10_000)] = 50
+    depth: _Depth = 4
 
     def regressor(self) -> Any:
         from sklearn.ensemble import GradientBoostingRegressor

@@ -1,5 +1,6 @@
 """Means over prompts with bootstrap intervals, in memory that does not grow with the prompts."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from mechicl.seeding import Stream, generator
 
 REPLICATES = 500
+FEW_PROMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,24 @@ class RunningMean:
     def __init__(self) -> None:
         self.rng = generator(Stream.RESAMPLE, "bootstrap")
         self.total = self.weight = torch.zeros((), dtype=torch.float64)
+        self.count = 0
 
     def add(self, values: Tensor) -> None:
         """`values` has one row for each prompt."""
         values = values.detach().cpu().double()
         weights = values.new_empty(len(values), 1 + REPLICATES).exponential_(generator=self.rng)
         weights[:, 0] = 1
+        self.count += len(values)
         self.total = self.total + torch.tensordot(weights.T, values, dims=1)
         self.weight = self.weight + weights.sum(0).reshape(-1, *[1] * (values.ndim - 1))
 
     def result(self) -> Estimate:
-        return Estimate(self.total / self.weight)
+        draws = self.total / self.weight
+        if self.count == 1:
+            draws[1:] = torch.nan  # one prompt gives no interval
+        elif self.count < FEW_PROMPTS:
+            warnings.warn(f"Intervals over {self.count} prompts are too narrow.", stacklevel=1)
+        return Estimate(draws)
 
 
 def mean_of(values: Tensor) -> Estimate:

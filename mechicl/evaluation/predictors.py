@@ -9,8 +9,9 @@ import torch
 
 from mechicl.errors import UserError, unknown
 from mechicl.estimators import Estimator
+from mechicl.files import user_path
 from mechicl.predictor import Predictor
-from mechicl.store.run import Run, bundled_names, known_runs, load, split_step
+from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
 from mechicl.tasks import FeatureLinear, GaussianMixture, Linear, Pool, Task
 from mechicl.values import Value, assign, flatten, parse_settings
 
@@ -19,7 +20,11 @@ Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, P
 
 
 def is_estimator_name(name: object) -> bool:
-    return isinstance(name, str) and name.partition(":")[0] in Estimator.kinds
+    if not (isinstance(name, str) and name.partition(":")[0] in Estimator.kinds):
+        return False
+    if Path(name, MANIFEST).exists():
+        raise UserError(f"Write ./{name} for the run of that name, or {name}: for the estimator.")
+    return True
 
 
 def estimator(name: str, task: Task) -> Estimator:
@@ -54,6 +59,8 @@ def baselines(task: Task) -> list[str]:
         names.append("averaging")
     elif isinstance(function, FeatureLinear) and function.kind != "affine":
         names.append(naming("least-squares", features=function))
+    if function.has_users_code:  # nothing says that its labels are centred
+        names.insert(2, "least-squares:intercept=true")
     if isinstance(task.function, Pool) and task.function.size <= 1000:
         names.append("pool-posterior")
     return names + ["mixture-posterior"] * isinstance(task.function, GaussianMixture)
@@ -65,7 +72,7 @@ def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> A
         return item.model(device=device)
     if isinstance(item, str | Path) and not is_estimator_name(item):
         run, _ = split_step(item)
-        if not Path(run).expanduser().exists() and str(run) not in bundled_names():
+        if not user_path(run).exists() and str(run) not in bundled_names():
             raise unknown("run or estimator", str(item), [*known_runs(), *Estimator.kinds])
         return load(item, device=device)
     if not isinstance(item, str | Predictor):

@@ -40,7 +40,7 @@ def predict_file(
     xs, ys = points_of(table)
     opened = open_predictor(predictor, device)
     if isinstance(opened, str):
-        opened = estimator(opened, Task(dim=xs.shape[1]))  # affine, so fits have an intercept
+        opened = estimator(opened, Task.parse({"dim": xs.shape[1]}))  # affine: fit an intercept
     prompts = (
         table.groupby("prompt", sort=False).indices
         if "prompt" in table

@@ -12,6 +12,7 @@ from mechicl.errors import UserError
 from mechicl.estimators import Estimator
 from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.condition import Test
+from mechicl.evaluation.naim import NaimTest
 from mechicl.evaluation.predictors import Predictors, baselines, estimator, open_all, reference_task
 from mechicl.evaluation.scoring import panel_of, require_causal, score, summarise
 from mechicl.evaluation.suites import PROFILE, build_tests, shares_labels
@@ -30,6 +31,8 @@ class Results:
     by_length: pd.DataFrame
     summary: pd.DataFrame
     predictors: Mapping[str, Any]
+    task: Task
+    options: Mapping[str, int]
 
 
 def evaluate(
@@ -67,6 +70,8 @@ def measure(
     asked = [suite] if isinstance(suite, str) else list(suite)
     longest = min(getattr(each, "max_points", MAX_POINTS) for each in opened.values())
     tests = build_tests([name for name in asked if isinstance(name, str)], task, longest)
+    if task not in (Task(), reference_task(opened)) and any(isinstance(t, NaimTest) for t in tests):
+        raise UserError("Naim et al.'s suites have fixed prompts, so their task cannot be changed.")
     tests = [_named_truly(test, opened) for test in tests]
     tests += [
         replace(test, columns={"suite": "custom"} | test.columns)
@@ -94,7 +99,13 @@ def measure(
             summary.append(
                 _rows(summarise(errors, test)[:, None], test, opened, window, lengths[-1:])
             )
-    return Results(_tidy(by_length, opened), _tidy(summary, opened), opened)
+    return Results(
+        _tidy(by_length, opened),
+        _tidy(summary, opened),
+        opened,
+        task,
+        {"prompts": prompts, "seed": seed},
+    )
 
 
 def _named_truly(test: Test, predictors: Mapping[str, Any]) -> Test:
@@ -125,6 +136,7 @@ def _rows(
         origin = getattr(predictor, "origin", None)
         columns = test.columns | {"test": test.name, "predictor": name} | axis
         columns |= errors[index].columns("error")
+        columns["relative"] = (errors.draws[0, index] / zero).numpy()
         rate = Estimate(errors.draws[:, index] / gap)
         columns |= rate.columns("error_rate", "rate_")
         columns["untrained"] = last >= (origin.trained_points if origin else np.inf)

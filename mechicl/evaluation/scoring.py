@@ -1,5 +1,6 @@
 """Errors of several predictors on the same prompts."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -48,6 +49,10 @@ def predictions(name: str, predictor: Predictor, prompts: Prompts) -> Labels:
         raise UserError(
             f"{name} must predict in the labels' shape, {list(prompts.ys.shape)}, "
             f"and it returned {list(result.shape)}."
+        )
+    if not result.isfinite().all():
+        warnings.warn(
+            f"{name} overflows on some prompts, which leaves results empty.", stacklevel=1
         )
     return result.cpu().double()
 

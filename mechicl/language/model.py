@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from jaxtyping import Float, Int
+from safetensors import SafetensorError
 from torch import Tensor
 
 from mechicl.errors import UserError
+from mechicl.files import user_path
 
 PREFIX = "hf:"
 
@@ -22,7 +24,7 @@ class LanguageModel:
         self.source = name.removeprefix(PREFIX)
         self.name, self.device = PREFIX + self.source, torch.device(device)
         if self.source.startswith(("/", ".", "~")) or Path(self.source).exists():
-            self.source = str(Path(self.source).expanduser())
+            self.source = str(user_path(self.source))
             if not Path(self.source, "config.json").is_file():
                 raise UserError(f"{self.source} is not a model's folder: it has no config.json.")
         # On a GPU the stored precision is kept, since an 8B model may not fit in float32.
@@ -31,11 +33,21 @@ class LanguageModel:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 self.source, trust_remote_code=False
             )
-            self.network: Any = AutoModelForCausalLM.from_pretrained(
-                self.source, trust_remote_code=False, dtype=dtype, attn_implementation="eager"
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.source,
+                trust_remote_code=False,
+                dtype=dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
             )
-        except (OSError, ValueError) as error:
-            raise UserError(f"{self.name} cannot be loaded. {_advice(error)}") from None
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise UserError(
+                f"{self.name} cannot be loaded. {_advice(error, self.source)}"
+            ) from None
+        self.network, report = loaded
+        # transformers would leave them random.
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
         self.network.to(self.device).eval()
         self.config = self.network.config.get_text_config()
         start = self.tokenizer.bos_token_id
@@ -99,10 +111,12 @@ class LanguageModel:
         self.network.base_model(input_ids=tokens.to(self.device), use_cache=False)
 
 
-def _advice(error: Exception) -> str:
+def _advice(error: Exception, source: str) -> str:
     reason = str(error).strip().partition("\n")[0]
     if "trust_remote_code" in str(error):
         return "It needs its own code to run, and mechicl never runs a model's code."
+    if Path(source).exists():
+        return f"Its folder is incomplete or damaged: {reason}"
     if "gated" in str(error):
         return "It is gated: accept its licence on huggingface.co, then run `hf auth login`."
     return (

@@ -16,6 +16,7 @@ from mechicl.files import write_atomically
 from mechicl.model import Transformer
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
+from mechicl.tasks import Task
 from mechicl.training import RECIPES
 
 TEMPLATES = Environment(
@@ -59,6 +60,15 @@ class Page(Document):
 
     def html(self) -> str:
         return TEMPLATES.get_template("page.html").render(vars(self))
+
+
+def about_task(task: Task) -> str:
+    formula = (type(task.base_function).__doc__ or "").strip().partition("\n")[0]
+    scale = f", divided by {task.error_scale:.4g}" * (task.error_scale != 1)
+    return (
+        f"The task is {task.describe()}. Its function: {formula or 'not described.'} "
+        f"Errors on it are mean squared errors{scale}, and intervals are 95% bootstrap intervals."
+    )
 
 
 def provenance(predictors: Iterable[object]) -> dict[str, dict[str, Any]]:

@@ -1,18 +1,26 @@
 """The pages of `mechicl eval` and `mechicl train`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
 import pandas as pd
 import torch
 
+from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
 from mechicl.evaluation.naim import TABLE_2
+from mechicl.evaluation.suites import SUITES
 from mechicl.model import Architecture, Transformer
 from mechicl.report.figures import curves
-from mechicl.report.page import Page, Section, provenance
+from mechicl.report.page import Page, Section, about_task, provenance
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
+from mechicl.values import flatten
 
 PUBLISHED = "published (Naim et al.)"
+_LISTED = 5
 _READING = "Bands are 95% bootstrap intervals, and errors too small to show lie along the bottom."
 
 
@@ -53,21 +61,52 @@ def _suite_sections(results: Results) -> list[Section]:
             caption += " Grey marks positions that a model was not trained on." * bool(
                 rows["untrained"].any()
             )
-        sections.append(Section(str(suite), f"{caption} {_READING}", figures))
+        title = f"{suite}: {SUITES[suite].summary}" if suite in SUITES else str(suite)
+        sections.append(Section(title, f"{caption} {_READING}", figures))
     return sections
 
 
 def _summary_section(results: Results) -> Section:
-    caption = (
-        "Normalised squared error, averaged over the later half of each prompt, or from the third "
-        "point on in Naim et al.'s protocol. All predictors saw the same prompts."
-    )
+    caption = "Errors over the later half of each prompt. All predictors saw the same prompts."
+    if "sigma" in results.summary:
+        caption += " Rows with a σ follow Naim et al., and count from the third point on."
+    if "seeds" in results.summary:
+        caption += " Over seeds, ± is the standard deviation."
     return Section("Summary", caption, table=side_by_side(results.summary))
 
 
+def findings(results: Results) -> Iterator[str]:
+    """For each model, or each estimator if there is none: its first test, and where it fails."""
+    yield about_task(results.task)
+    models = [name for name, p in results.predictors.items() if not isinstance(p, Estimator)]
+    for name in models or results.predictors:
+        rows = results.summary[results.summary["predictor"] == name]
+        first = rows.iloc[0]
+        error, low, high = (cell_text(first[key]) for key in ("error", "low", "high"))
+        sentence = f"{name} has an error of {error} ({low} to {high}) on “{first['test']}”."
+        if len(rows) > 1:
+            worst = rows.sort_values("relative", ascending=False).drop_duplicates("test")[:_LISTED]
+            shares = "; ".join(f"{r.test} ({r.relative:.0%})" for r in worst.itertuples())
+            sentence += f" As a share of the error of predicting 0, its worst are {shares}."
+        yield sentence
+
+
+def _footer(results: Results) -> dict[str, dict[str, Any]]:
+    estimators = {
+        name: flatten(each.model_dump(mode="json", exclude={"task"}))
+        for name, each in results.predictors.items()
+        if isinstance(each, Estimator)
+    }
+    fixed = "sigma" in results.summary and results.summary["sigma"].notna().all()
+    tested = {"prompts": "Naim et al.'s"} if fixed else dict(results.options)
+    tested |= {} if fixed else flatten({"task": results.task.dump()})
+    return {"tests": tested} | provenance(results.predictors.values()) | estimators
+
+
 def results_page(results: Results) -> Page:
+    """The page of `mechicl eval`, from what `mechicl.measure` returns."""
     sections = [_summary_section(results), *_suite_sections(results)]
-    return Page("Out-of-distribution tests", [], sections, provenance(results.predictors.values()))
+    return Page("Out-of-distribution tests", list(findings(results)), sections, _footer(results))
 
 
 def with_published_row(results: Results, model: Transformer) -> Results:
@@ -82,7 +121,7 @@ def with_published_row(results: Results, model: Transformer) -> Results:
         predictor=PUBLISHED, error=TABLE_2[size], untrained=False
     )
     summary = pd.concat([results.summary, theirs], ignore_index=True)
-    return Results(results.by_length, summary, results.predictors)
+    return replace(results, summary=summary)
 
 
 def line_predictions(model: Transformer, slope: float, reach: float = 3.0) -> pd.DataFrame:
@@ -107,17 +146,11 @@ def training_page(run: Run, model: Transformer, results: Results) -> Page:
     )
     sections = [Section("Training", caption, curves(losses, "step", "loss", "measure", log_y=True))]
     sections += [_summary_section(results), *_suite_sections(results)]
-    own = results.summary[results.summary["predictor"] == model.name]
-    first, worst = own.iloc[0], own.sort_values("error").iloc[-1]
-    findings = [
-        f"After {run.step:,} steps, the error is {cell_text(first['error'])} ({first['test']}).",
-        f"The largest error is {cell_text(worst['error'])} ({worst['test']}).",
-    ]
-    if "sigma" in own:
+    if "sigma" in results.summary:
         caption = (
             "The prediction at each x, after a context of points from the line. Where the curve "
             "flattens, the model has met the largest label that it will predict."
         )
         figures = curves(line_predictions(model, 10), "x", "y", "curve")
         sections.append(Section("Predictions for f(x) = 10x", caption, figures))
-    return Page(f"Training report: {run.name}", findings, sections, provenance([model]))
+    return Page(f"Training report: {run.name}", list(findings(results)), sections, _footer(results))

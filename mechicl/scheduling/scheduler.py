@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from mechicl.errors import UserError
-from mechicl.files import checksum
+from mechicl.files import checksum, user_path
 from mechicl.hardware import pick_device
 from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
@@ -37,7 +37,9 @@ class Scheduler:
     slurm: Slurm | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "folder", Path(self.folder).expanduser())
+        object.__setattr__(self, "folder", user_path(self.folder))
+        if not self.slurm:
+            pick_device(self.device)  # a wrong name is refused before anything is written
 
     @property
     def on_gpu(self) -> bool:

@@ -14,7 +14,7 @@ from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
 from mechicl.values import Value
 
-_Word = Annotated[str, Field(pattern=r"^[\w.,:&|*=+-]+$")]
+_Word = Annotated[str, Field(pattern=r"^[\w.,:&|*=+-]+$", coerce_numbers_to_str=True)]
 
 
 class Slurm(Value):

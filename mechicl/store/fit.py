@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from mechicl.errors import UserError
+from mechicl.files import user_path
 from mechicl.hardware import pick_device
-from mechicl.seeding import Stream, generator
 from mechicl.store.run import MANIFEST, Run, checkpoint_file, open_run, snapshot_file
 from mechicl.store.writer import Writer, environment, new_record, sole_writer
-from mechicl.tasks import Task
 from mechicl.training import Diverged, RunSpec, Trainer
 from mechicl.training.stack import Stack, stack_key
 from mechicl.training.trainer import require_training_memory
@@ -40,7 +39,7 @@ def fit(
     device: str | torch.device | None = None,
     on_step: OnStep = lambda trainer: None,
 ) -> Run:
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     for failure in fit_together({folder: spec}, pick_device(device), on_step).values():
         raise failure
     return Run(folder)
@@ -97,7 +96,9 @@ def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack)
             f"dimensions and {last.points} points.",
             stacklevel=1,
         )
-    sample = _task_sample(spec.task)
+    sample = spec.task.fingerprint()
+    if sample != spec.task.fingerprint():
+        raise UserError("The task must draw only from the generator that it is given.")
     parent = None if run and run.record["files"] else _parent(spec)
     claims.enter_context(sole_writer(folder))
     if (run := existing_run(spec, folder)) and run.finished:
@@ -137,9 +138,7 @@ def existing_run(spec: RunSpec, folder: Path) -> Run | None:
     ]
     if run.record.get("imported"):
         differences = ["it was imported"]
-    if not differences and not np.allclose(
-        run.record["task_sample"], _task_sample(spec.task), rtol=1e-3, atol=1e-4
-    ):
+    if not differences and not run.has_labels_of(spec.task):
         differences = ["the code of its task has changed since"]
     if not differences and run.record["parent"] and Path(spec.start_from or "", MANIFEST).exists():
         source = Run(spec.start_from or "")
@@ -151,14 +150,6 @@ def existing_run(spec: RunSpec, folder: Path) -> Run | None:
             f"folder with --out. To train on from a finished run, add --set start_from={folder}."
         )
     return run
-
-
-def _task_sample(task: Task) -> list[float]:
-    """A few labels that stand for the task's code, which a spec cannot describe."""
-    ys = task.sample(8, generator(Stream.FIXED, "task sample")).ys
-    if not ys.isfinite().all():
-        raise UserError("The task gives labels that are not finite.")
-    return ys[:, -1, 0].tolist()
 
 
 def _parent(spec: RunSpec) -> Run | None:

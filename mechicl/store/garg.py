@@ -10,12 +10,13 @@ import yaml
 from torch import Tensor
 
 from mechicl.errors import UserError
-from mechicl.files import read_text
+from mechicl.files import read_text, user_path
 from mechicl.model import Architecture, Transformer
 from mechicl.store.run import MANIFEST, Run
 from mechicl.store.specs import make_spec
 from mechicl.store.writer import Writer, new_record, sole_writer
 from mechicl.training import Curriculum, RunSpec
+from mechicl.values import flatten
 
 # Their task names and arguments, and ours.
 _TASKS = {
@@ -53,19 +54,25 @@ def import_checkpoint(
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
     """Convert `state.pt`, or `model_<step>.pt`. `settings` can say what the task was."""
-    source, out = Path(source).expanduser(), Path(out).expanduser()
-    config_path = source / "config.yaml"
+    source, out = user_path(source), user_path(out)
+    for key in flatten(dict(settings or {})):
+        if key.partition(".")[0] != "task" or key == "task.dim":
+            raise UserError(f"The checkpoint settles {key}. Only its task can be set.")
     try:
-        config = yaml.safe_load(read_text(config_path))
+        config = yaml.safe_load(read_text(source / "config.yaml"))
+        if not isinstance(config, dict):
+            raise TypeError("config.yaml holds no keys")
         tensors, step = _read_weights(source, step)
         spec = _spec(config, max(1, step), dict(settings or {}))
         model = Transformer(spec.model, spec.task)
         model.load_state_dict(convert_weights(tensors, spec.model, spec.task.has_word_labels))
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UserError(
             f"{source} is not a whole checkpoint in Garg et al.'s format: {problem}"
         ) from None
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError(f"{source} has weights that are not finite.")
     with sole_writer(out):
         if (out / MANIFEST).exists() and Run(out).record["files"]:
             raise UserError(f"{out} already holds a run. Choose a new folder with --out.")

@@ -6,14 +6,16 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from mechicl.errors import UserError, unknown
-from mechicl.files import checksum
+from mechicl.files import checksum, user_path
 from mechicl.model import Origin, Transformer
+from mechicl.tasks import Task
 from mechicl.training import RunSpec
 
 FORMAT = 1
@@ -48,7 +50,7 @@ def known_runs() -> list[str]:
 
 def find_run(name: str | Path) -> Path:
     """A run folder of that name, or else a bundled model."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if (folder / MANIFEST).exists():
         return folder
     # A run that lost its manifest must not pass for the bundled model of the same name.
@@ -119,6 +121,11 @@ class Run:
         columns = ["step", "loss", "late_error", "dim", "points", "promotions"]
         return pd.DataFrame(self.metric_rows(), columns=columns)
 
+    def has_labels_of(self, task: Task) -> bool:
+        """Whether the task's code still draws what it drew when the run began."""
+        sample = self.record.get("task_sample")
+        return sample is None or np.allclose(sample, task.fingerprint(), rtol=1e-3, atol=1e-4)
+
     def model(self, step: int | None = None, device: torch.device | str = "cpu") -> Transformer:
         """The finished model, or the snapshot at `step`."""
         if step is None and not self.finished:
@@ -129,6 +136,11 @@ class Run:
         step = self.step if step is None else step
         if step not in self.snapshots:
             raise UserError(f"{self.name} has no snapshot at step {step}, only {self.snapshots}.")
+        if self.spec.task.has_users_code and not self.has_labels_of(self.spec.task):
+            raise UserError(
+                f"The code of {self.name}'s task has changed since it was trained. Restore it. To "
+                "test on the new code, give its class another name, and set task.function to that."
+            )
         model = Transformer(self.spec.model, self.spec.task)
         model.load_state_dict(self.tensors(snapshot_file(step)))
         model.name = self.name if step == self.spec.steps else f"{self.name}@{step}"

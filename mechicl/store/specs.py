@@ -11,7 +11,7 @@ from mechicl.store.presets import PRESETS
 from mechicl.tasks import Task
 from mechicl.tasks.catalog import renamed
 from mechicl.training import Curriculum, RunSpec
-from mechicl.values import assign
+from mechicl.values import assign, flatten
 
 
 def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any] | None) -> RunSpec:
@@ -40,9 +40,15 @@ def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) 
     for key in settings:
         if key.partition(".")[0] != "task":
             raise UserError(f"Only the task can be changed here, as in task.points=60; got {key}.")
+    if name and "task" in settings:
+        raise UserError("Name the task once: with --task, or with --set task=NAME.")
     data = {"task": base or Task()}
     _apply(data, ({"task": name} if name else {}) | dict(settings))
-    return Task.parse(data["task"])
+    task = Task.parse(data["task"])
+    shifted = any(key.startswith("task.coefficients") for key in flatten(dict(settings)))
+    if shifted and not task.uses_coefficients:
+        raise UserError(f"task.coefficients has no effect on {task.function.kind}.")
+    return task
 
 
 def _apply(data: dict[str, Any], changes: Mapping[str, Any]) -> None:

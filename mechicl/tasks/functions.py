@@ -98,7 +98,10 @@ class Linear(FeatureLinear):
 
 
 class Affine(FeatureLinear):
-    """w·x + b, with b stored as the last weight. In one dimension, a line."""
+    """w·x + b, which in one dimension is a line.
+
+    b is stored as the last weight.
+    """
 
     def features(self, xs: Inputs) -> Tensor:
         return torch.nn.functional.pad(xs, (0, 1), value=1.0)

@@ -11,6 +11,7 @@ from torch import Generator
 from mechicl.errors import UserError
 from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
+from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
 from mechicl.tasks.distributions import AnyDistribution, Normal, Scaled
 from mechicl.tasks.functions import Affine, AnyFunction, FunctionClass, Parameters
@@ -21,7 +22,8 @@ from mechicl.values import Value
 
 MAX_POINTS = 4096
 MAX_PROMPTS = 10**7
-BLOCK = 256
+# Prompts are drawn this many at a time, or fewer where their inputs would pass so many numbers.
+BLOCK, BLOCK_NUMBERS = 256, 2**24
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,18 @@ class Task(Value):
             )
         return self.replace(coefficients=Scaled(of=self.coefficients, factor=factor))
 
+    def fingerprint(self) -> list[float]:
+        """A few labels that stand for the task's code, which its fields cannot describe."""
+        ys = self.sample(8, generator(Stream.FIXED, "task sample")).ys
+        if not ys.isfinite().all():
+            raise UserError("The task gives labels that are not finite.")
+        return ys[:, -1, 0].tolist()
+
+    @property
+    def uses_coefficients(self) -> bool:
+        moved = self.replace(coefficients=Scaled(of=self.coefficients, factor=-3, offset=1))
+        return moved.fingerprint() != self.fingerprint()
+
     def describe(self) -> str:
         labels = "" if isinstance(self.labels, Exact) else f" with {self.labels.kind}"
         return f"{self.function.kind}{labels}, dim {self.dim}, {self.points} points"
@@ -144,8 +158,9 @@ class Task(Value):
         """`count` held-out prompts, a few at a time. Prompt i is the same for every count."""
         if not 1 <= count <= MAX_PROMPTS:
             raise UserError(f"The number of prompts must be from 1 to {MAX_PROMPTS:,}: {count}.")
-        for index, start in enumerate(range(0, count, BLOCK)):
-            yield self.sample(BLOCK, generator(stream, seed, index))[: count - start]
+        size = min(BLOCK, BLOCK_NUMBERS // (self.points * self.dim))
+        for index, start in enumerate(tracked("Batches", range(0, count, size))):
+            yield self.sample(size, generator(stream, seed, index))[: count - start]
 
     def prompts(self, count: int, seed: int = 0, stream: Stream = Stream.TEST) -> Prompts:
         """`count` held-out prompts at once, drawn on the CPU so that all devices see the same."""

@@ -36,7 +36,7 @@ class RunSpec(Value):
     seed: Annotated[int, Field(ge=0)] = 0
     steps: int = _from_recipe(ge=1, le=10**8)
     batch_size: PositiveInt = _from_recipe()
-    learning_rate: PositiveFloat = _from_recipe()
+    learning_rate: PositiveFloat = _from_recipe(le=1e6)
     curriculum: Curriculum = _from_recipe()
     head_decay: NonNegativeFloat = 0.0
     start_from: str | None = None

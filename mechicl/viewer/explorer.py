@@ -35,7 +35,7 @@ _SHOW_SCENE = """(scene, id) => {
 }"""
 
 
-def _controls(task: Task) -> html.Div:
+def _controls(task: Task, seed: int) -> html.Div:
     def menu(name: str, options: Sequence[str], value: str, width: str) -> dcc.Dropdown:
         return dcc.Dropdown(
             list(options), value, id=name, clearable=False, searchable=False, style={"width": width}
@@ -52,7 +52,7 @@ def _controls(task: Task) -> html.Div:
         "Label shift": number("label_shift", 0, 1),
         "Order": menu("order", ["random", "ascending"], task.order, "8rem"),
         "Points": number("points", min(task.points, MAX_POINTS_SHOWN), 1),
-        "Seed": number("seed", 0, 1),
+        "Seed": number("seed", seed, 1),
         "Ablate with": menu("mode", MODES, "mean", "8rem"),
     }
     unused = (
@@ -165,7 +165,7 @@ def _connect(app: Dash, sessions: dict[str, Session], trained: Task) -> None:
             return {"content": session.plan(Choice.parse(choice), mode), "filename": "plan.toml"}
 
 
-def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu") -> Dash:
+def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu", seed: int = 0) -> Dash:
     """The app for one run, or for two side by side on the same prompt."""
     opened = [open_run(run) for run in runs]
     if not 1 <= len(opened) <= 2:
@@ -187,7 +187,7 @@ def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu") -> 
     app.layout = html.Div(
         [
             html.H1("mechicl explorer"),
-            _controls(task),
+            _controls(task, seed),
             html.Details([html.Summary("Edit or paste the points"), table]),
             html.P(id="problem", className="problem"),
             html.Div(
@@ -208,4 +208,9 @@ def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu") -> 
 def serve(app: Dash, port: int = 0) -> BaseWSGIServer:
     """A server on loopback, by default on a free port. Call its `serve_forever`."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    return make_server("127.0.0.1", port, app.server, threaded=True)
+    try:
+        return make_server("127.0.0.1", port, app.server, threaded=True)
+    except SystemExit:
+        raise UserError(
+            f"Port {port} cannot be used. Leave out --port to get a free one."
+        ) from None

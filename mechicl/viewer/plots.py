@@ -36,7 +36,7 @@ def plane(
     xs[:, -1, 0] = grid
     lines = {
         "model": predictor.predict(xs, ys),
-        "least squares": LeastSquares(intercept=True).predict(xs, ys),
+        "least-squares line": LeastSquares(intercept=True).predict(xs, ys),
     }
     curves = {name: values[:, -1, 0] for name, values in lines.items()}
     if shown.truth:
@@ -91,9 +91,14 @@ def plane(
                 "line": {"color": "#999999", "width": 1},
             }
         )
-    return _plot(traces, "x", "y")
+    # Boundary values that lie far off would flatten the curves.
+    heights = torch.cat([y[: k + 1], *curves.values()])
+    margin = 0.25 * float(heights.max() - heights.min()) or 1.0
+    return _plot(
+        traces, "x", "y", range=[float(heights.min()) - margin, float(heights.max()) + margin]
+    )
 
 
-def _plot(traces: list[dict[str, Any]], x: str, y: str, **y_axis: str) -> dict[str, Any]:
+def _plot(traces: list[dict[str, Any]], x: str, y: str, **y_axis: Any) -> dict[str, Any]:
     axes = {"xaxis": {"title": {"text": x}}, "yaxis": {"title": {"text": y}} | y_axis}
     return {"data": traces, "layout": {"template": _TEMPLATE, "margin": {"t": 10}} | axes}

@@ -18,7 +18,8 @@ from mechicl.probes.sites import head_site
 
 CAPTION = (
     "Each row is a query, and each column a key that it attends to. Darker is more attention, on a "
-    "square-root scale, and grey keys lie in the query's future. Click a head to open it."
+    "square-root scale, and grey keys lie in the query's future. Click a head to open it. "
+    "Scores to sort by are taken in distribution, whatever the prompt."
 )
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
