@@ -153,7 +153,9 @@ def assign(data: dict[str, Any], key: str, value: Any) -> None:
         current = current.model_dump()
     elif isinstance(current, str):
         current = {"kind": current}
-    if not isinstance(current, dict) or ("kind" in value and value["kind"] != current.get("kind")):
+    elif not isinstance(current, dict | None):
+        raise UserError(f"{head} must be a name or a table, got {current!r}.")
+    if current is None or ("kind" in value and value["kind"] != current.get("kind")):
         current = {}
     data[head] = current
     for inner, item in value.items():

@@ -61,7 +61,8 @@ class Probe:
         option = look_up("option", name, self.options)
         if isinstance(option.default, tuple) and isinstance(value, str):
             value = [value]
-        if isinstance(value, bool) or (isinstance(value, list) and not value):
+        negative = isinstance(value, int) and value < 0
+        if negative or isinstance(value, bool) or (isinstance(value, list) and not value):
             raise UserError(f"{name} cannot be {json.dumps(value)}.")
         if name == "prompts" and value == 1:
             raise UserError("A probe's findings rest on intervals, which need at least 2 prompts.")

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
@@ -23,9 +23,11 @@ from mechicl.probes.hooks import Edit, at_each_layer, hooked, measurement, recor
 from mechicl.probes.sites import Site, all_sites, parse_sites
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
+from mechicl.tasks import Prompts, Task
 
 Pair: TypeAlias = tuple[Inputs, Labels]
 Cache: TypeAlias = dict[str, Tensor]
+Corruption: TypeAlias = Literal["labels", "inputs"]
 PROMPTS = 64
 MAX_PATHS = 5000
 
@@ -39,8 +41,22 @@ class Patch(NamedTuple):
     build: Callable[[Cache, Cache], Edit]
 
 
+def _other_labels(task: Task, prompts: Prompts, rng: Generator) -> Pair:
+    return prompts.xs, task.relabel(prompts.xs, rng)
+
+
+def _other_inputs(task: Task, prompts: Prompts, rng: Generator) -> Pair:
+    context = task.sample(len(prompts.xs), rng).xs[:, :-1]
+    return torch.cat([context, prompts.xs[:, -1:]], dim=1), prompts.ys
+
+
 def _token_pairs(
-    model: Transformer, clean: Pair | None, corrupted: Pair | None, prompts: int, seed: int
+    model: Transformer,
+    clean: Pair | None,
+    corrupted: Pair | None,
+    corrupt: Corruption,
+    prompts: int,
+    seed: int,
 ) -> Iterator[tuple[Tokens, Tokens]]:
     if clean is not None and corrupted is not None:
         tokens = model.to_tokens(*clean), model.to_tokens(*corrupted)
@@ -51,9 +67,12 @@ def _token_pairs(
         raise UserError("Give both clean and corrupted prompts, or neither.")
     else:
         rng = generator(Stream.REFERENCE, f"corrupted{seed}")
+        change = look_up("corruption", corrupt, {"labels": _other_labels, "inputs": _other_inputs})
         for block in model.task.blocks(prompts, seed):
-            other = model.task.relabel(block.xs, rng)
-            yield model.to_tokens(block.xs, block.ys), model.to_tokens(block.xs, other)
+            yield (
+                model.to_tokens(block.xs, block.ys),
+                model.to_tokens(*change(model.task, block, rng)),
+            )
 
 
 @measurement
@@ -106,12 +125,14 @@ def activation_patching(
     corrupted: Pair | None = None,
     *,
     by: Literal["head", "layer", "position", "head-position"] = "head",
+    corrupt: Corruption = "labels",
     prompts: int = PROMPTS,
     seed: int = 0,
 ) -> pd.DataFrame:
     """How much of the clean last prediction each patch restores: 0 for none, and 1 for all.
 
-    By default, a corrupted prompt has the clean one's inputs and another function's labels.
+    A corrupted prompt has another function's labels, or other inputs in its context. A patch shows
+    only the parts that carry what was corrupted.
     """
     points = model.task.points if clean is None else len(clean[0][0])
     tokens = [({"position": i, "token": name}, i) for i, name in enumerate(token_names(points))]
@@ -135,7 +156,7 @@ def activation_patching(
     patches = list(look_up("kind of patching", by, kinds))
     if by.startswith("head"):
         require_heads(model)
-    pairs = _token_pairs(model, clean, corrupted, prompts, seed)
+    pairs = _token_pairs(model, clean, corrupted, corrupt, prompts, seed)
     return _apply(model, patches, {patch.hook for patch in patches}, pairs)
 
 
@@ -158,10 +179,14 @@ def path_patching(
     *,
     senders: str | list[str] | None = None,
     receivers: str | list[str] | None = None,
+    corrupt: Corruption = "inputs",
     prompts: int = PROMPTS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """As activation patching, along the direct path from a head to a later head's Q, K or V."""
+    """As activation patching, along the direct path from a head to a later head's Q, K or V.
+
+    By default the context's inputs are corrupted, since queries and keys mostly carry those.
+    """
     require_heads(model)
     ends = [
         all_sites(model, "head") if s is None else parse_sites(model, s)
@@ -193,5 +218,5 @@ def path_patching(
         raise UserError(
             f"{len(patches):,} paths are over the limit of {MAX_PATHS:,}. Name the receivers."
         )
-    pairs = _token_pairs(model, clean, corrupted, prompts, seed)
+    pairs = _token_pairs(model, clean, corrupted, corrupt, prompts, seed)
     return _apply(model, patches, {site.hook for site in ends[0]}, pairs)

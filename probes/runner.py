@@ -33,6 +33,7 @@ class Probed(Document):
     subject: Any
     results: Mapping[str, tuple[Probe, pd.DataFrame]]
     options: Mapping[str, Any]
+    test: str | None
 
     @property
     def table(self) -> pd.DataFrame:
@@ -51,6 +52,8 @@ class Probed(Document):
         task, trained = self.options.get("task"), getattr(self.subject, "task", None)
         if not task or task == trained:
             return []
+        if self.test:
+            return [f"Measured under a shift: {self.test}."]
         before, now = (flatten({"task": each.dump()}) for each in (trained or Task(), task))
         changes = (f"{key} = {value}" for key, value in now.items() if before.get(key) != value)
         return [f"Measured under a shift: {', '.join(changes) or 'lines'}."]
@@ -62,6 +65,8 @@ class Probed(Document):
             }
             for name, (probe, _) in self.results.items()
         }
+        if task := self.options.get("task"):
+            used["tested on"] = flatten({"task": task.dump()})
         return used | provenance([self.subject])
 
     def html(self) -> str:
@@ -127,7 +132,9 @@ def probe(
     if isinstance(subject, str):
         subject = estimator(subject, options.get("task") or Task())
     if snapshots:
-        return Probed(subject, {name: (chosen, on_snapshots(chosen, subject, options))}, options)
+        return Probed(
+            subject, {name: (chosen, on_snapshots(chosen, subject, options))}, options, suite
+        )
     results = {name: (chosen, chosen.run(subject, options))}
     for other in chosen.companions if companions else ():
         taken = {key: value for key, value in options.items() if key in probes[other].options}
@@ -135,7 +142,7 @@ def probe(
         if ("task" in taken) == ("task" in options):
             with suppress(NotApplicable):
                 results[other] = probes[other], probes[other].run(subject, taken)
-    return Probed(subject, results, options)
+    return Probed(subject, results, options, suite)
 
 
 def _shifted_task(subject: Any, shift: Mapping[str, Any], suite: str | None) -> Task:

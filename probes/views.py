@@ -191,13 +191,8 @@ def step_findings(table: pd.DataFrame) -> Iterator[str]:
 
 
 def steps(table: pd.DataFrame) -> list[go.Figure]:
-    matched = table.assign(steps=table["steps"].where(table["gap"] <= FAR))
-    return curves(
-        matched.assign(low=table["tied_from"], high=table["tied_to"]),
-        "blocks",
-        "steps",
-        facet="method",
-    )
+    matched = table.assign(low=table["tied_from"], high=table["tied_to"])[table["gap"] <= FAR]
+    return curves(matched, "blocks", "steps", facet="method")
 
 
 def preference_findings(table: pd.DataFrame) -> Iterator[str]:

@@ -95,7 +95,7 @@ def test_a_probe_under_a_shift_agrees_with_eval_and_says_so(cli, tiny_run, tmp_p
         rows = json.loads(cli("probe", "head-ablation", *common, shift, "--out=page.html"))
         assert rows[0]["intact"] == pytest.approx(expected["error"], rel=1e-5)
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
-        assert "Measured under a shift: task.inputs." in page and "prompts = 16" in page
+        assert re.search("Measured under a shift: (task.)?inputs", page) and "prompts = 16" in page
 
 
 def test_a_page_of_tests_opens_with_the_task_and_the_failures(cli, tmp_path):

@@ -176,3 +176,12 @@ def test_head_probes_refuse_a_model_without_heads():
     ):
         with pytest.raises(UserError, match="MLP-only"):
             probe(random_model(blocks="mlp-only"))
+
+
+def test_path_patching_finds_the_key_path_of_the_bundled_induction_circuit():
+    best = probes.path_patching(mechicl.load("retrieval"), prompts=16).nlargest(1, "recovered")
+    path = best[["from_layer", "from_head", "layer", "head", "kind"]].to_numpy().tolist()
+    assert path == [[0, 6, 1, 3, "K"]]
+    assert best["low"].item() > 0
+    whole = probes.activation_patching(mechicl.load("retrieval"), corrupt="inputs", prompts=16)
+    assert whole.query("layer == 0 and head == 6")["recovered"].item() > 0.9

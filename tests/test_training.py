@@ -208,6 +208,8 @@ def test_later_layers_win_and_the_order_of_keys_does_not_matter():
     [
         ({"model.layer": 2}, "Did you mean 'layers'"),
         ({"stepz": 2}, "Did you mean 'steps'"),
+        ({"model": 3, "model.layers": 2}, "model must be a name or a table"),
+        ({"task.coefficients": {"kind": "holed", "centre": [0, 0], "radius": 9}}, "over half"),
         ({"steps": True}, "true or false"),
         ({"steps": "many"}, "steps: .*integer.*'many'"),
         ({"recipe": "papr"}, "Did you mean 'paper'"),

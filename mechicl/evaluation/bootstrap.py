@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -57,8 +58,13 @@ class RunningMean:
         if self.count == 1:
             draws[1:] = torch.nan  # one prompt gives no interval
         elif self.count < FEW_PROMPTS:
-            warnings.warn(f"Intervals over {self.count} prompts are too narrow.", stacklevel=1)
+            _warn_once(self.count)
         return Estimate(draws)
+
+
+@cache
+def _warn_once(count: int) -> None:
+    warnings.warn(f"Intervals over {count} prompts are too narrow.", stacklevel=1)
 
 
 def mean_of(values: Tensor) -> Estimate:

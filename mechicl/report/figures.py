@@ -142,7 +142,7 @@ def heatmaps(
     """Panels on one colour scale, which diverges from white if any value is clearly negative."""
     largest = float(table[value].abs().max()) or 1.0
     low, high = limits or (-largest if table[value].min() < -0.05 * largest else 0, largest)
-    figures = []
+    shown, figures = "%{z:.2f}" if largest >= 0.1 else "%{z:.1e}", []
     for title, panel in _groups(table, facet):
         grid = panel.pivot(index=y, columns=x, values=value)
         grid = grid.reindex(index=panel[y].unique(), columns=panel[x].unique())
@@ -157,7 +157,7 @@ def heatmaps(
                 "title": {"text": text(value.replace("_", " ")), "side": "right"},
                 "thickness": 12,
             },
-            texttemplate="%{z:.2f}" if grid.shape[1] <= 12 and grid.size <= 150 else None,
+            texttemplate=shown if grid.shape[1] <= 12 and grid.size <= 150 else None,
             hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.4g}}<extra></extra>",
             hoverongaps=False,
         )

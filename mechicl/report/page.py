@@ -63,7 +63,7 @@ class Page(Document):
 
 
 def about_task(task: Task) -> str:
-    formula = (type(task.base_function).__doc__ or "").strip().partition("\n")[0]
+    formula = (type(task.base_function).__doc__ or "").strip().partition("\n")[0].replace("`", "")
     scale = f", divided by {task.error_scale:.4g}" * (task.error_scale != 1)
     return (
         f"The task is {task.describe()}. Its function: {formula or 'not described.'} "

@@ -99,8 +99,16 @@ class Holed(Distribution):
     """Vectors from `of`, with the ball of `radius` around `centre` held out."""
 
     of: AnyDistribution = Normal()
-    centre: tuple[float, ...]
+    centre: Annotated[tuple[float, ...], Field(min_length=1)]
     radius: PositiveFloat
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if isinstance(self.of, Distribution):  # a stored run may lack the user's class
+            drawn = self.of.sample((1000, len(self.centre)), generator(Stream.FIXED, "hole"))
+            if ((drawn - torch.tensor(self.centre)).norm(dim=1) < self.radius).sum() > 500:
+                raise UserError("The hole covers over half of the distribution. Lower radius.")
+        return self
 
     def sample(self, shape: Shape, rng: Generator) -> Tensor:
         if shape[-1] != len(self.centre):
