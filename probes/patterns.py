@@ -1,6 +1,7 @@
 """Scores of attention patterns, for any transformer: the small ones and language models."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -18,6 +19,10 @@ KeyMask: TypeAlias = Bool[Tensor, "#batch query key"]
 Statistic: TypeAlias = Callable[
     [Pattern], tuple[Float[Tensor, "batch head query"], Bool[Tensor, "#batch query"]]
 ]
+
+
+class _Enough(Exception):
+    """Ends a pass once the last pattern has been seen."""
 
 
 def earlier_copies(same: KeyMask) -> KeyMask:
@@ -53,8 +58,11 @@ def score_heads(model: Any, passes: Iterable[tuple[Tensor, Statistic]]) -> pd.Da
             pattern: Pattern, statistic: Statistic = statistic, found: list[Tensor] = found
         ) -> None:
             found.append(statistic(pattern.float())[0].cpu())
+            if len(found) == len(layers):
+                raise _Enough
 
-        with hooked(model, {f"blocks.{layer}.attn.hook_pattern": keep for layer in layers}):
+        hooks = {f"blocks.{layer}.attn.hook_pattern": keep for layer in layers}
+        with hooked(model, hooks), suppress(_Enough):
             model(tokens)
         uniform = torch.ones(1, 1, tokens.shape[1], tokens.shape[1]).tril()
         at_chance, counted = statistic(uniform / uniform.sum(-1, keepdim=True))

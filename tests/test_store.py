@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -6,6 +7,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 from conftest import TINY, tiny_flags
@@ -86,6 +89,25 @@ def test_a_full_disk_at_any_write_loses_nothing(tiny_run, tmp_path, monkeypatch,
     with pytest.raises(OSError, match="No space"):
         fit(tiny_run.spec, tmp_path, "cpu")
     assert results(fit(tiny_run.spec, tmp_path, "cpu").folder) == results(tiny_run.folder)
+
+
+@pytest.mark.parametrize("operation", ["replace", "unlink"])
+def test_a_stop_before_any_file_operation_leaves_no_trace(tmp_path, operation):
+    spec = make_spec("lines", TINY | {"steps": 2, "model.layers": 1})
+    expected, real = results(fit(spec, tmp_path / "whole", "cpu").folder), getattr(os, operation)
+    for allowed in itertools.count():
+        calls = itertools.count()
+
+        def dying(*arguments, allowed=allowed, calls=calls):
+            if next(calls) >= allowed:
+                raise SystemExit
+            real(*arguments)
+
+        with mock.patch.object(os, operation, dying), suppress(SystemExit):
+            fit(spec, tmp_path / str(allowed), "cpu")
+            break
+        assert results(fit(spec, tmp_path / str(allowed), "cpu").folder) == expected
+    assert allowed > 8
 
 
 def test_a_finished_run_is_not_trained_again(tiny_run, copy):

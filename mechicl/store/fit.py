@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,7 +18,7 @@ from mechicl.errors import UserError
 from mechicl.files import user_path
 from mechicl.hardware import pick_device
 from mechicl.store.run import MANIFEST, Run, checkpoint_file, open_run, snapshot_file
-from mechicl.store.writer import Writer, environment, new_record, sole_writer
+from mechicl.store.writer import Writer, environment, new_record, remove_superseded, sole_writer
 from mechicl.training import Diverged, RunSpec, Trainer
 from mechicl.training.stack import Stack, stack_key
 from mechicl.training.trainer import require_training_memory
@@ -149,6 +149,9 @@ def existing_run(spec: RunSpec, folder: Path) -> Run | None:
             f"{folder} holds a run with a different spec: {'; '.join(differences)}. Choose another "
             f"folder with --out. To train on from a finished run, add --set start_from={folder}."
         )
+    if run.finished:
+        with suppress(OSError):  # a kill just after the last save leaves the checkpoint behind
+            remove_superseded(folder, run.record)
     return run
 
 

@@ -95,10 +95,14 @@ class Writer:
         signed = record | {"checksum": checksum(record)}
         write_atomically(self.folder / MANIFEST, json.dumps(signed, indent=1) + "\n")
         self.record = record
-        for pattern in _SUPERSEDED:
-            for path in self.folder.glob(pattern):
-                if path.name not in record["files"]:
-                    path.unlink()
+        remove_superseded(self.folder, record)
+
+
+def remove_superseded(folder: Path, record: dict[str, Any]) -> None:
+    for pattern in _SUPERSEDED:
+        for path in folder.glob(pattern):
+            if path.name not in record["files"]:
+                path.unlink(missing_ok=True)
 
 
 def _serialise(tensors: dict[str, Tensor]) -> bytes:
