@@ -14,7 +14,7 @@ QUICK = {
     **dict.fromkeys(["steps", "stack"], "steps"),
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
     **dict.fromkeys(["heads", "probes", "bank"], "probing"),
-    **{name: name for name in ["estimators", "pages", "language"]},
+    **{name: name for name in ["estimators", "pages", "language", "growth"]},
 }
 # These take from ten minutes to over an hour, and run only when named.
 SLOW = dict.fromkeys(["presets", "twenty", "garg", "peers"], "training")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from benchmarks.timing import Row, memory_row, seconds
+from benchmarks.timing import Row, seconds
 from mechicl.estimators import GradientDescent, LeastSquares
 from mechicl.tasks import named_task
 
@@ -45,5 +45,3 @@ def estimators(_: Path) -> Iterator[Row]:
         sample = seconds(partial(module_loop, name, fitted.settings.steps, p.xs[0], p.ys[0]), 3, 1)
         ours = seconds(partial(fitted.predict, p.xs, p.ys))
         yield Row(f"gradient descent, {name}", ours, sample * 5 * PROMPTS, "8x", "peer sampled")
-    size = ("--task=linear", f"--set=task.dim={DIM}", f"--set=task.points={POINTS}")
-    yield memory_row("mechicl eval", PROMPTS, "eval", "least-squares", "--suite=sorted", *size)

@@ -15,6 +15,7 @@ from benchmarks.timing import Row, command, settled
 from mechicl.evaluation import Test
 from mechicl.evaluation.suites import PROFILE, build_tests
 from mechicl.predictor import at_each_query
+from mechicl.tasks import Task
 
 
 def suite_loop(peer: Peer, tests: list[Test], count: int) -> None:
@@ -50,12 +51,17 @@ def file_loop(peer: Peer, path: Path) -> None:
     table.assign(prediction=torch.cat(predictions).numpy())
 
 
+def write_prompts(folder: Path, count: int) -> Path:
+    prompts = Task(points=30).prompts(count)
+    table = pd.DataFrame({"x": prompts.xs.flatten(), "y": prompts.ys.flatten()})
+    table.assign(prompt=table.index // 30).to_csv(folder / "prompts.csv", index=False)
+    return folder / "prompts.csv"
+
+
 def files(folder: Path) -> Iterator[Row]:
-    model, path = mechicl.load("lines"), folder / "prompts.csv"
+    model = mechicl.load("lines")
     for count in (10, 10_000):
-        prompts = model.task.replace(points=30).prompts(count)
-        columns = {"x": prompts.xs.flatten(), "y": prompts.ys.flatten()}
-        pd.DataFrame(columns).assign(prompt=lambda t: t.index // 30).to_csv(path, index=False)
+        path = write_prompts(folder, count)
         yield Row(
             f"predict, {30 * count:,} rows",
             settled(partial(mechicl.predict_file, model, path)),

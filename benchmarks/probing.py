@@ -12,7 +12,7 @@ import psutil
 import mechicl
 from benchmarks import lens_loops
 from benchmarks.subjects import small_and_large
-from benchmarks.timing import Row, command, memory_row, seconds, settled
+from benchmarks.timing import Row, command, seconds, settled
 from mechicl import Run
 from mechicl import probes as ours
 from mechicl.evaluation.suites import key_tests
@@ -44,7 +44,6 @@ def _ablation_rows(folder: Path, size: str, run: Run, count: int) -> Iterator[Ro
 def heads(folder: Path) -> Iterator[Row]:
     for (size, run), count in zip(small_and_large(folder), (256, 32), strict=True):
         yield from _ablation_rows(folder, size, run, count)
-    yield memory_row("mechicl probe head-ablation", 512, "probe", "head-ablation", "retrieval")
 
 
 def _probe_rows(folder: Path, size: str, run: Run) -> Iterator[Row]:

@@ -72,10 +72,3 @@ def command(*arguments: object) -> tuple[float, float]:
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, line)
     return time.perf_counter() - start, peak / 2**20
-
-
-def memory_row(work: str, prompts: int, *arguments: object) -> Row:
-    _, small = command(*arguments, "--prompts", prompts)
-    elapsed, large = command(*arguments, "--prompts", 10 * prompts)
-    note = f"{small:.0f} MiB at {prompts:,} prompts, {large:.0f} MiB at ten times that"
-    return Row(work, command=elapsed, target="flat memory", note=note)

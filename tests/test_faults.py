@@ -1,4 +1,4 @@
-"""Commands that are killed, meet a second writer, or find their saved results damaged."""
+"""Commands that are killed, meet a second writer or a limit, or find their saved results damaged."""
 
 import multiprocessing
 import os
@@ -129,3 +129,44 @@ def test_one_experiment_leaves_the_others_on_the_page(cli):
     assert "naim-fig-2" not in printed
     for file in ("index.html", "verdicts.csv"):
         assert "naim-fig-2" in Path("reproduction/smoke", file).read_text(encoding="utf-8")
+
+
+PAST_THE_LIMITS = [
+    "train --set model.width=16384 --set model.layers=256",
+    "train --set batch_size=1000000000",
+    "train --set task.points=4097",
+    "eval zero --prompts 10000001",
+    "sweep grid.toml",
+    "predict zero huge.csv",
+]
+UNDER_A_CAP = """
+import resource, sys, psutil
+import mechicl.api, mechicl.sweep
+from mechicl.cli import main
+
+cap = psutil.Process().memory_info().vms + 2 * 2**30
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for line in sys.argv[1:]:
+    sys.argv = ["mechicl", *line.split()]
+    try:
+        main()
+    except SystemExit as stop:
+        print(stop.code)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
+def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
+    axis = list(range(1, 1001))
+    (tmp_path / "grid.toml").write_text(
+        f"[grid]\nseed = {axis}\nsteps = {axis}\nsnapshots = {axis}"
+    )
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(2**33)
+    line = [sys.executable, "-c", UNDER_A_CAP, *PAST_THE_LIMITS]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        line, cwd=tmp_path, env=hidden, capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout.split() == ["2"] * len(PAST_THE_LIMITS), done.stderr
+    assert "ran out" not in done.stderr

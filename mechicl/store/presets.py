@@ -31,7 +31,7 @@ def _small(name: str, summary: str, dim: int, points: int, steps: int, error: fl
 
 def _paper(name: str, dim: int, points: int, paper_steps: int = 500_000) -> Preset:
     task = named_task(name, dim=dim, points=points)
-    fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3}
+    fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3, "curriculum.error": 0.25}
     tuning: dict[str, dict[str, Any]] = {
         "fast": fast,
         "adam": fast | {"steps": 100_000, "learning_rate": 5e-4},
