@@ -44,11 +44,12 @@ def suites(folder: Path) -> Iterator[Row]:
 
 
 def file_loop(peer: Peer, path: Path) -> None:
-    table, predictions = pd.read_csv(path), []
-    for _, rows in table.groupby("prompt"):
-        xs, ys = (torch.tensor(rows[[name]].to_numpy()).float()[None] for name in "xy")
-        predictions.append(peer.predict(xs, ys).flatten())
-    table.assign(prediction=torch.cat(predictions).numpy())
+    """In batches of 64, which takes prompts of one length and checks nothing."""
+    table = pd.read_csv(path)
+    count = table["prompt"].nunique()
+    xs, ys = (torch.tensor(table[name].to_numpy()).float().view(count, -1, 1) for name in "xy")
+    predictions = torch.cat(list(map(peer.predict, xs.split(64), ys.split(64))))
+    table.assign(prediction=predictions.flatten().numpy())
 
 
 def write_prompts(folder: Path, count: int) -> Path:

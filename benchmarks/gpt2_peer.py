@@ -46,7 +46,7 @@ class Peer(nn.Module):
         self.adam.param_groups[0]["lr"] = rate
         prompts = self.task.sample(batch_size, self.rng)
         self.adam.zero_grad()
-        nn.functional.mse_loss(self(prompts.xs, prompts.ys), prompts.ys).backward()
+        nn.functional.mse_loss(self(prompts.xs, prompts.ys).float(), prompts.ys).backward()
         if clip:
             nn.utils.clip_grad_norm_(self.parameters(), 1.0)
         self.adam.step()

@@ -20,6 +20,11 @@ def _tokens(model: Transformer, count: int, seed: int = 0) -> Tensor:
     return model.to_tokens(prompts.xs, prompts.ys)
 
 
+def _cached(model: Transformer, peer: Any, count: int, *points: str) -> tuple[Tensor, Any]:
+    names = [f"blocks.{layer}.{point}" for layer in range(model.cfg.n_layers) for point in points]
+    return peer.run_with_cache(_tokens(model, count), names_filter=names)
+
+
 @torch.no_grad()
 def ablate_heads(model: Transformer, peer: Any, count: int) -> Tensor:
     tokens, ys, errors = _tokens(model, count), model.task.prompts(count).ys, []
@@ -34,14 +39,14 @@ def ablate_heads(model: Transformer, peer: Any, count: int) -> Tensor:
 
 @torch.no_grad()
 def previous_token(model: Transformer, peer: Any, count: int) -> list[Tensor]:
-    _, cache = peer.run_with_cache(_tokens(model, count))
+    _, cache = _cached(model, peer, count, "attn.hook_pattern")
     patterns = (cache[f"blocks.{layer}.attn.hook_pattern"] for layer in range(model.cfg.n_layers))
     return [pattern.diagonal(-1, 2, 3)[..., ::2].mean((0, 2)) for pattern in patterns]
 
 
 @torch.no_grad()
 def attribution(model: Transformer, peer: Any, count: int) -> list[Tensor]:
-    output, cache = peer.run_with_cache(_tokens(model, count))
+    output, cache = _cached(model, peer, count, "attn.hook_z", "hook_mlp_out")
     parts = []
     for layer, block in enumerate(model.blocks):
         z = cache[f"blocks.{layer}.attn.hook_z"][:, ::2]
@@ -53,7 +58,7 @@ def attribution(model: Transformer, peer: Any, count: int) -> list[Tensor]:
 @torch.no_grad()
 def patch_positions(model: Transformer, peer: Any, count: int, every: int) -> None:
     """Every layer, at one position in `every`."""
-    corrupted, (_, clean) = _tokens(model, count, 1), peer.run_with_cache(_tokens(model, count))
+    corrupted, (_, clean) = _tokens(model, count, 1), _cached(model, peer, count, "hook_resid_pre")
     for layer in range(model.cfg.n_layers):
         name = f"blocks.{layer}.hook_resid_pre"
         for position in range(0, corrupted.shape[1], every):
@@ -64,7 +69,7 @@ def patch_positions(model: Transformer, peer: Any, count: int, every: int) -> No
 
 @torch.no_grad()
 def attention_page(model: Transformer, peer: Any, count: int) -> str:
-    _, cache = peer.run_with_cache(_tokens(model, count))
+    _, cache = _cached(model, peer, count, "attn.hook_pattern")
     names = token_names(model.task.points)
     return "".join(
         str(circuitsvis.attention.attention_heads(pattern, names))

@@ -48,7 +48,8 @@ def steps(_: Path) -> Iterator[Row]:
 
 def stack(_: Path) -> Iterator[Row]:
     specs = [mechicl.make_spec("lines", {"seed": seed}) for seed in range(32 if ON_GPU else 4)]
-    alone = per_call(Trainer(specs[0], DEVICE).update, 5)
-    together = per_call(Stack([Trainer(spec, DEVICE) for spec in specs]).update, 2)
+    alone = per_call(Trainer(specs[0], DEVICE).advance, 5)
+    members = Stack([Trainer(spec, DEVICE) for spec in specs])
+    together = per_call(lambda: [members.update(), *map(Trainer.count_step, members.trainers)], 2)
     work = f"{DEVICE.type} step of {len(specs)} stacked models"
     yield Row(work, together, len(specs) * alone, "8x" * ON_GPU, "peer: our own, one at a time")

@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechicl import __version__
 from mechicl.experiments.claims import Verdict
 from mechicl.experiments.experiment import Experiment
 from mechicl.experiments.scales import Scale
@@ -90,6 +91,6 @@ def site(
     ]
     footer = {
         "scale": vars(scale),
-        "versions": {name: version(name) for name in ("mechicl", "torch")},
+        "versions": {"mechicl": __version__, "torch": version("torch")},
     }
     return Page("Reproduction", findings, drawn, footer)

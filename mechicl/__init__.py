@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from mechicl.training import RunSpec
     from mechicl.viewer import attention_page, show_attention
 
+__version__ = "0.1.0.dev0"
+
 # Imported on first use, so that `mechicl --help` does not wait for torch.
 _HOMES = {
     "train": "api",

@@ -18,7 +18,8 @@ class Sheet:
 
     delimiter: str
     header: list[str]
-    rows: list[tuple[int, list[str]]]
+    # Tuples, which the garbage collector soon leaves alone. Lists would double the time to read.
+    rows: list[tuple[int, tuple[str, ...]]]
 
 
 def parse_sheet(
@@ -31,7 +32,7 @@ def parse_sheet(
     try:
         for delimiter in ",;\t|":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+            rows = ((reader.line_num, tuple(map(str.strip, row))) for row in reader)
             for _, cells in islice(rows, _HEADER_SEARCH_ROWS):
                 header = [cell.lower() for cell in cells]
                 if is_header(header):
@@ -46,9 +47,10 @@ def _checked(sheet: Sheet, path: str | Path) -> Sheet:
     if not sheet.rows:
         raise UserError(f"{path} has a header and no rows.")
     width = len(sheet.header)
-    for line, row in sheet.rows:
+    for index, (line, row) in enumerate(sheet.rows):
         if any(row[width:]):
             hint = " Quote any value that has a comma in it." * (sheet.delimiter == ",")
             raise UserError(f"{path}, line {line}: {len(row)} values under {width} columns.{hint}")
-        row += [""] * (width - len(row))
+        if len(row) < width:
+            sheet.rows[index] = line, row + ("",) * (width - len(row))
     return sheet

@@ -1,7 +1,8 @@
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
-from sklearn import linear_model, neighbors
 from torch.testing import assert_close
 
 from mechicl import estimators, tasks
@@ -68,6 +69,11 @@ def test_timestamps_with_an_intercept():
     assert_close(predictions[:, 2:], (3 * seconds + 1)[:, 2:], atol=1e-4, rtol=0)
 
 
+def sklearn(module):
+    """Imported late, so that the CUDA tests here run on a machine without it."""
+    return import_module(f"sklearn.{module}")
+
+
 def sklearn_oracle(make):
     return lambda x, y, q: make(len(x)).fit(x, y).predict(q[None])[0]
 
@@ -90,11 +96,11 @@ def steepest(x, y, q):
     [
         (
             estimators.Ridge(penalty=0.3),
-            sklearn_oracle(lambda _: linear_model.Ridge(0.3, fit_intercept=False)),
+            sklearn_oracle(lambda _: sklearn("linear_model").Ridge(0.3, fit_intercept=False)),
         ),
         (
             estimators.NearestNeighbours(),
-            sklearn_oracle(lambda k: neighbors.KNeighborsRegressor(min(3, k))),
+            sklearn_oracle(lambda k: sklearn("neighbors").KNeighborsRegressor(min(3, k))),
         ),
         (estimators.Averaging(), lambda x, y, q: q @ (x * y).mean(0)),
         (estimators.KernelSmoothing(bandwidth=0.7), smooth),

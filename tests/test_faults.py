@@ -1,4 +1,4 @@
-"""Commands that are killed, meet a second writer or a limit, or find their saved results damaged."""
+"""Commands that are killed, meet a second writer or a limit, or find saved results damaged."""
 
 import multiprocessing
 import os

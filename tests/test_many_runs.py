@@ -4,12 +4,8 @@ from functools import partial
 
 import pandas as pd
 import pytest
-import torch
-from conftest import TINY
-from torch.testing import assert_close
 
 import mechicl
-from mechicl import make_spec
 from mechicl.experiments import (
     CATALOG,
     Reproduction,
@@ -22,10 +18,7 @@ from mechicl.experiments import (
 )
 from mechicl.experiments.claims import Span
 from mechicl.scheduling import Job, Scheduler
-from mechicl.store.fit import fit, fit_together
-from mechicl.training.stack import Stack
 
-DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 SWEEP = """
 steps = 30
 batch_size = 4
@@ -37,48 +30,6 @@ learning_rate = [0.01, 1e6]
 [evaluate]
 prompts = 8
 """
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "changes",
-    [{"recipe": "paper"}, {"head_decay": 0.01}, {"model.normalise_labels": True}],
-    ids=str,
-)
-def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, device):
-    # bf16 would turn the two paths' different rounding into different runs.
-    monkeypatch.setattr("mechicl.training.step.has_bf16_units", lambda _: False)
-    base = TINY | {"steps": 30, "task.points": 14, "learning_rate": 1e-3} | changes
-    variants = [{"seed": 0}, {"seed": 1, "curriculum": "none"}, {"task": "quadratic"}]
-    specs = {
-        tmp_path / str(index): make_spec("linear", base | own) for index, own in enumerate(variants)
-    }
-    sizes, update = [], Stack.update
-    monkeypatch.setattr(
-        Stack, "update", lambda stack: (sizes.append(len(stack.trainers)), update(stack))
-    )
-
-    def interrupt(trainer):
-        if trainer.step == 17:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fit_together(specs, torch.device(device), interrupt)
-    assert not fit_together(specs, torch.device(device))
-    assert set(sizes) == {3}
-    for folder, spec in specs.items():
-        stacked, solo = mechicl.open_run(folder), fit(spec, folder.with_suffix(".solo"), device)
-        assert_close(stacked.model().W_in, solo.model().W_in, atol=2e-5, rtol=0)
-        pd.testing.assert_frame_equal(stacked.metrics, solo.metrics, rtol=1e-3)
-
-
-def test_one_diverging_member_leaves_the_stack_alone(tmp_path):
-    specs = {
-        tmp_path / "a": make_spec("lines", TINY | {"task.coefficients.std": 1e30}),
-        tmp_path / "b": make_spec("lines", TINY),
-    }
-    assert list(fit_together(specs, torch.device("cpu"))) == [tmp_path / "a"]
-    assert mechicl.load(tmp_path / "b").W_in.isfinite().all()
 
 
 def test_a_sweep_gathers_a_table_and_survives_failures(cli, tmp_path):
@@ -123,6 +74,12 @@ def test_a_grid_of_presets_for_a_numeric_account(cli, tmp_path):
     (tmp_path / "grid.toml").write_text('[grid]\npreset = ["linear", "retrieval"]')
     runs = json.loads(cli("sweep", "grid.toml", "--plan", "--json", "--slurm=account=123"))
     assert [run["steps"] for run in runs] == [3000, 2000]
+
+
+@pytest.mark.parametrize("folder", ["a\ntouch ran\nb", "top5%told"])
+def test_a_folder_that_would_not_stay_text_in_a_slurm_script(cli, tmp_path, folder):
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    assert "Slurm cannot" in cli("sweep", "grid.toml", "--slurm=cpus=1", "--out", folder, status=2)
 
 
 def crash_if(wanted, device):

@@ -111,6 +111,7 @@ def test_a_stop_before_any_file_operation_leaves_no_trace(tmp_path, operation):
 
 
 def test_a_finished_run_is_not_trained_again(tiny_run, copy):
+    (copy / "metrics-0000002 copy.json").write_text("[]")
     before = contents(copy)
     fit(tiny_run.spec.replace(checkpoint_every=7), copy, "cpu", lambda _: pytest.fail("trained"))
     assert contents(copy) == before

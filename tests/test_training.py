@@ -93,7 +93,10 @@ def test_batches_drawn_many_steps_at_once_depend_only_on_the_step(monkeypatch):
     for index, stage in enumerate(stages):
         assert drawn[index].shape[:2] == (8, stage.points)
         assert Batches(spec, CPU).at(index, stage).xs.equal(drawn[index])
-    assert len(torch.cat([xs[:, 0, 0] for xs in drawn]).unique()) == 80
+    # A run that goes on from this one, with another batch size, must see none of its prompts.
+    later = Batches(spec.replace(batch_size=2), CPU, first=len(stages))
+    drawn += [later.at(step, stages[-1]).xs for step in range(20)]
+    assert len(torch.cat([xs[:, 0, 0] for xs in drawn]).unique()) == 80 + 40
 
 
 def test_padding_to_one_shape_changes_nothing():

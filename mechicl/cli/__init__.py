@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from mechicl import __version__
 from mechicl.cli import evaluating, listing, many, probing, training, viewing
 from mechicl.errors import UserError
 
@@ -60,9 +61,7 @@ for name, command in COMMANDS.items():
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(version("mechicl"))
+        print(__version__)
         raise typer.Exit
 
 

@@ -32,6 +32,9 @@ class Slurm(Value):
 
 
 def on_slurm(jobs: Sequence[Job], slurm: Slurm, folder: Path, progress: Progress) -> list[Failures]:
+    # The path goes into the script's comments, which a line break ends and where Slurm expands %.
+    if not (path := str(folder.resolve())).isprintable() or "%" in path:
+        raise UserError(f"Slurm cannot take {path!r}. Choose a folder with no % or line break.")
     try:
         import submitit
     except ImportError:

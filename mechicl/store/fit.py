@@ -230,5 +230,5 @@ def _deferred_signals() -> Iterator[list[int]]:
                 previous = signal.signal(number, lambda caught, _: received.append(caught))
                 stack.callback(signal.signal, number, previous)
         yield received
-    if received:
-        signal.raise_signal(received[0])
+    for number in dict.fromkeys(received):
+        signal.raise_signal(number)

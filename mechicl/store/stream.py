@@ -27,9 +27,10 @@ def training_batches(run: Run, *, exact: bool = True, unseen: bool = False) -> I
         )
         raise NotApplicable(f"{run.name} {reason}, so its training sequences cannot be redrawn.")
     starts, ends = [set_up["from_step"] for set_up in set_ups], [row["step"] for row in rows]
-    sources = {name: Batches(spec, torch.device(name or "cpu")) for name in (*devices, None)}
+    first = run.record["first_batch"]
+    sources = {name: Batches(spec, torch.device(name or "cpu"), first) for name in (*devices, None)}
     for step in chain(reversed(range(0 if unseen else run.step)), count(run.step)):
         promotions = rows[min(bisect_right(ends, step), len(rows) - 1)]["promotions"] if rows else 0
         stage = spec.curriculum.stage(spec.task, step, spec.steps, promotions)
         device = devices[bisect_right(starts, step) - 1] if devices else None
-        yield sources[device].at(run.record["first_batch"] + step, stage)
+        yield sources[device].at(step, stage)

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mechicl import __version__
 from mechicl.errors import UserError
 from mechicl.files import LOCK, PARTIAL_SUFFIX, checksum, claim, write_atomically
 from mechicl.store.run import (
@@ -22,12 +24,10 @@ from mechicl.store.run import (
 )
 from mechicl.training import RunSpec
 
-_DIGITS = "[0-9]" * 7 + "*"
-_SUPERSEDED = (
-    f"checkpoint-{_DIGITS}.safetensors",
-    f"metrics-{_DIGITS}.json",
-    f"**/*.json.*{PARTIAL_SUFFIX}",
-    f"**/*.safetensors.*{PARTIAL_SUFFIX}",
+# The names that a save gives its files. Users' copies of them, under other names, are left alone.
+_SUPERSEDED = re.compile(
+    r"checkpoint-\d{7,}\.safetensors|metrics-\d{7,}\.json"
+    rf"|.+\.(json|safetensors)\.\d+{re.escape(PARTIAL_SUFFIX)}"
 )
 
 
@@ -59,7 +59,8 @@ def environment(device: torch.device, step: int, bf16: bool) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "precision": "bf16 blocks" if bf16 else "float32",
         "python": platform.python_version(),
-    } | {package: version(package) for package in ("mechicl", "torch", "transformer-lens")}
+        "mechicl": __version__,
+    } | {package: version(package) for package in ("torch", "transformer-lens")}
 
 
 class Writer:
@@ -99,10 +100,9 @@ class Writer:
 
 
 def remove_superseded(folder: Path, record: dict[str, Any]) -> None:
-    for pattern in _SUPERSEDED:
-        for path in folder.glob(pattern):
-            if path.name not in record["files"]:
-                path.unlink(missing_ok=True)
+    for path in (*folder.iterdir(), *folder.glob("snapshots/*")):
+        if _SUPERSEDED.fullmatch(path.name) and path.name not in record["files"]:
+            path.unlink(missing_ok=True)
 
 
 def _serialise(tensors: dict[str, Tensor]) -> bytes:

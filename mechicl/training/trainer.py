@@ -45,13 +45,13 @@ class Trainer:
 
     def __init__(self, spec: RunSpec, device: torch.device, first_batch: int = 0) -> None:
         require_training_memory(spec, device)
-        self.spec, self.first_batch = spec, first_batch
+        self.spec = spec
         self.recipe = RECIPES[spec.recipe]
         model = initialise(
             Transformer(spec.model, spec.task), spec.seed, gpt2=not self.recipe.tuned
         )
         self.model = model.to(device)
-        self.batches = Batches(spec, device)
+        self.batches = Batches(spec, device, first_batch)
         self.optimise = make_step(self.model, spec)
         self.step = self.promotions = self.trained_points = 0
         self.metrics: list[dict[str, Any]] = []
@@ -69,7 +69,7 @@ class Trainer:
         return self.spec.learning_rate * self.recipe.rate_factor(self.step, self.spec.steps)
 
     def batch(self) -> Prompts:
-        return self.batches.at(self.first_batch + self.step, self.stage)
+        return self.batches.at(self.step, self.stage)
 
     def advance(self) -> None:
         self.update()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import UserError
-from mechicl.evaluation.prompt_file import parse_prompts, points_of
+from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.predictor import Inputs, Labels
 from mechicl.tasks import Prompts, Task
 

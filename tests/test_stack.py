@@ -1,0 +1,70 @@
+import pandas as pd
+import pytest
+import torch
+from conftest import TINY
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import make_spec
+from mechicl.store.fit import fit, fit_together
+from mechicl.training import Trainer
+from mechicl.training.stack import Stack
+
+DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "changes",
+    [{"recipe": "paper"}, {"head_decay": 0.01}, {"model.normalise_labels": True}],
+    ids=str,
+)
+def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, device):
+    # bf16 would turn the two paths' different rounding into different runs.
+    monkeypatch.setattr("mechicl.training.step.has_bf16_units", lambda _: False)
+    base = TINY | {"steps": 30, "task.points": 14, "learning_rate": 1e-3} | changes
+    variants = [{"seed": 0}, {"seed": 1, "curriculum": "none"}, {"task": "quadratic"}]
+    specs = {
+        tmp_path / str(index): make_spec("linear", base | own) for index, own in enumerate(variants)
+    }
+    sizes, update = [], Stack.update
+    monkeypatch.setattr(
+        Stack, "update", lambda stack: (sizes.append(len(stack.trainers)), update(stack))
+    )
+
+    def interrupt(trainer):
+        if trainer.step == 17:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit_together(specs, torch.device(device), interrupt)
+    assert not fit_together(specs, torch.device(device))
+    assert set(sizes) == {3}
+    for folder, spec in specs.items():
+        stacked, solo = mechicl.open_run(folder), fit(spec, folder.with_suffix(".solo"), device)
+        assert_close(stacked.model().W_in, solo.model().W_in, atol=2e-5, rtol=0)
+        pd.testing.assert_frame_equal(stacked.metrics, solo.metrics, rtol=1e-3)
+
+
+def test_one_diverging_member_leaves_the_stack_alone(tmp_path):
+    specs = {
+        tmp_path / "a": make_spec("lines", TINY | {"task.coefficients.std": 1e30}),
+        tmp_path / "b": make_spec("lines", TINY),
+    }
+    assert list(fit_together(specs, torch.device("cpu"))) == [tmp_path / "a"]
+    assert mechicl.load(tmp_path / "b").W_in.isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_stack_in_bf16_has_its_members_own_losses_and_gradients(monkeypatch, device):
+    monkeypatch.setattr("mechicl.training.step.has_bf16_units", lambda _: True)
+    specs = [make_spec("lines", TINY | {"seed": seed}) for seed in range(2)]
+    members, solos = ([Trainer(spec, torch.device(device)) for spec in specs] for _ in range(2))
+    stack = Stack(members)
+    stack.update()
+    for index, solo in enumerate(solos):
+        solo.update()
+        assert_close(stack.totals[index], solo.optimise.totals, rtol=0.02, atol=0)
+        name = "blocks.0.attn.W_V"
+        own, stacked = solo.optimise.weights[name].grad, stack.weights[name].grad[index]
+        assert (stacked - own).norm() < 0.03 * own.norm()
