@@ -1,7 +1,11 @@
 """One training step, on a GPU if there is one."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -30,20 +34,40 @@ def matmul_rate() -> float:
     return 2 * size**3 / per_call(lambda: matrix @ matrix, 3)
 
 
+def _peer_step(preset: str, calls: int) -> float:
+    return per_call(Peer(mechicl.make_spec(preset, _WHOLE_TASK), DEVICE.type).step, calls)
+
+
+def _rounds(rivals: list[Callable[[], float]], count: int) -> list[float]:
+    """Each rival's median time. They take turns, so that a slow spell falls on all."""
+    return list(map(median, zip(*([each() for each in rivals] for _ in range(count)), strict=True)))
+
+
 def steps(_: Path) -> Iterator[Row]:
     limit = matmul_rate()
-    for preset, calls in (("lines", 15), ("paper-linear", 1)):
+    for preset, calls, rounds in (("lines", 10, 7), ("paper-linear", 1, 2)):
         spec = mechicl.make_spec(preset, _WHOLE_TASK)
         work = f"{DEVICE.type} step, {spec.model.layers} x {spec.model.width}, batch 64"
-        ours, peer = per_call(Trainer(spec, DEVICE).advance, calls), Peer(spec, DEVICE.type)
+        own = partial(per_call, Trainer(spec, DEVICE).advance, calls)
+        here = partial(_peer_step, preset, calls)
+        if ON_GPU:
+            peer = Peer(spec, "cuda")
+            in_bf16 = torch.autocast("cuda", torch.bfloat16)(peer.forward)
+            peer.forward = torch.compile(in_bf16, mode="reduce-overhead")
+            ours, plain, helped = own(), here(), per_call(peer.step, calls)
+        else:
+            # A process of its own keeps the peer on the allocator's usual settings.
+            with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+                ours, plain, helped = _rounds([own, partial(_run_in, apart, here), here], rounds)
         share = training_flops(spec) / spec.steps / ours / limit
         note = f"float32 peer; {share:.0%} of the bf16 matmul rate, {limit / 1e12:.2f} TFLOP/s"
-        yield Row(work, ours, per_call(peer.step, calls), "10x" if ON_GPU else "2.5x", note)
-        if ON_GPU:
-            peer.forward = torch.compile(
-                torch.autocast("cuda", torch.bfloat16)(peer.forward), mode="reduce-overhead"
-            )
-            yield Row(work, ours, per_call(peer.step, calls), "2x", "bf16, compiled peer")
+        yield Row(work, ours, plain, "10x" if ON_GPU else "2.5x", note)
+        note = "bf16, compiled peer" if ON_GPU else "the peer given our allocator settings"
+        yield Row(work, ours, helped, "2x" * ON_GPU, note)
+
+
+def _run_in(pool: ProcessPoolExecutor, work: Callable[[], float]) -> float:
+    return pool.submit(work).result()
 
 
 def stack(_: Path) -> Iterator[Row]:

@@ -23,7 +23,7 @@ def in_workers(jobs: Sequence[Job], slots: list[str], progress: Progress) -> lis
     context: Any = multiprocessing.get_context("spawn")
     if sys.platform == "linux" and slots[0] == "cpu":
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__package__])
+        context.set_forkserver_preload([__package__, "torch._dynamo"])  # optimisers import it
     free: queue.SimpleQueue[str] = queue.SimpleQueue()
     for slot in slots:
         free.put(slot)
