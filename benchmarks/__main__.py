@@ -10,14 +10,14 @@ from mechicl.errors import look_up
 
 # Each benchmark's module, which is imported only if it is chosen.
 QUICK = {
-    **dict.fromkeys(["lines", "precision"], "training"),
+    "lines": "training",
     **dict.fromkeys(["steps", "stack"], "steps"),
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
     **dict.fromkeys(["heads", "probes", "bank"], "probing"),
     **{name: name for name in ["estimators", "pages", "language", "growth"]},
 }
-# These take from ten minutes to over an hour, and run only when named.
-SLOW = dict.fromkeys(["presets", "twenty", "garg", "peers"], "training")
+# These take from five minutes to an hour, and run only when named.
+SLOW = dict.fromkeys(["presets", "precision", "twenty", "garg", "peers"], "training")
 
 modules = {name: look_up("benchmark", name, QUICK | SLOW) for name in sys.argv[1:] or QUICK}
 chosen = [getattr(import_module(f"benchmarks.{module}"), name) for name, module in modules.items()]

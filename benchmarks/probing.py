@@ -89,10 +89,9 @@ def probes(folder: Path) -> Iterator[Row]:
 
 
 def bank(_: Path) -> Iterator[Row]:
-    prompts = mechicl.load("lines").task.prompts(16)
+    prompts, process = mechicl.load("lines").task.prompts(16), psutil.Process()
     for size in (10**5, 10**6):
-        elapsed = seconds(
-            partial(ours.Projection("lines", size=size).predict, prompts.xs, prompts.ys)
-        )
-        memory = psutil.Process().memory_info().rss / 2**20
-        yield Row(f"projection, 16 prompts, bank of {size:,}", elapsed, note=f"{memory:.0f} MiB")
+        before, projection = process.memory_info().rss, ours.Projection("lines", size=size)
+        elapsed = seconds(partial(projection.predict, prompts.xs, prompts.ys))
+        note = f"the process grew by {(process.memory_info().rss - before) / 2**20:.0f} MiB"
+        yield Row(f"projection, 16 prompts, bank of {size:,}", elapsed, note=note)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import count, product
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -15,10 +15,19 @@ from mechicl.evaluation.naim import coefficient_shift
 from mechicl.hardware import pick_device
 from mechicl.model.tokens import X_TOKENS
 
-GOAL = 0.005
-# The steps that each peer needs to reach GOAL, as the `peers` benchmark counts them.
-PAPER_STEPS = 0
-TUNED_STEPS, TUNED_BATCH = 0, 32
+# After so many steps each peer's error is still over the goal of 0.005, as `peers` shows. The
+# ratios are therefore lower bounds.
+PAPER_STEPS = 30_000
+TUNED_STEPS, TUNED_BATCH = 6000, 32
+# Steps, batch size and rate.
+TUNINGS = [
+    (3000, 32, 1e-3),
+    (3000, 32, 3e-3),
+    (5000, 16, 2e-3),
+    (6000, 32, 3e-3),
+    (6000, 32, 5e-3),
+    (10_000, 32, 3e-3),
+]
 
 
 def error_at_sigma_1(predictor: object) -> float:
@@ -38,16 +47,16 @@ def tuned_peer(steps: int, batch_size: int, rate: float) -> Peer:
 
 
 def peers(_: Path) -> Iterator[Row]:
-    """Counts steps, and times nothing. A lucky first dip under the goal counts for the peer."""
-    for steps, batch_size, rate in product((2500, 4000), (16, 32), (1e-3, 3e-3)):
+    """The peers' errors along the way. It times nothing."""
+    for steps, batch_size, rate in TUNINGS:
         error = error_at_sigma_1(tuned_peer(steps, batch_size, rate))
         yield Row(f"Adam at {rate}, {steps:,} steps of {batch_size}", note=f"error {error:.4f}")
     peer = Peer(mechicl.make_spec())
-    for steps in count(1):
+    for steps in range(1, PAPER_STEPS + 1):
         peer.step()
-        if steps % 1000 == 0 and (error := error_at_sigma_1(peer)) <= GOAL:
-            yield Row(f"the paper recipe, {steps:,} steps", note=f"error {error:.4f}")
-            return
+        if steps % 1000 == 0:
+            note = f"error {error_at_sigma_1(peer):.4f}"
+            yield Row(f"the paper recipe, {steps:,} steps", note=note)
 
 
 def lines(folder: Path) -> Iterator[Row]:
@@ -64,12 +73,13 @@ def lines(folder: Path) -> Iterator[Row]:
 
 
 def precision(folder: Path) -> Iterator[Row]:
-    """Whether bf16 puts a floor under the error: the same run with it and without."""
-    for name, bf16 in (("bf16", True), ("float32", False)):
+    """Whether bf16 raises the error: the same runs with it and without."""
+    for seed, bf16 in product(range(4), (True, False)):
+        run = folder / f"seed {seed} in {'bf16' if bf16 else 'float32'}"
         with mock.patch("mechicl.training.step.has_bf16_units", return_value=bf16):
-            elapsed = seconds(partial(mechicl.train, "linear", folder / name))
-        note = f"error {errors_by_length(folder / name)[-1]:.2g} at the last point"
-        yield Row(f"train linear in {name}", elapsed, note=f"{note}; {_rounding(folder / name)}")
+            mechicl.train("linear", run, seed=seed)
+        note = f"error {errors_by_length(run)[-1]:.2g} at the last point; {_rounding(run)}"
+        yield Row(f"train linear, {run.name}", note=note)
 
 
 @torch.no_grad()

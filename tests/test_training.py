@@ -59,6 +59,12 @@ def test_a_loss_driven_curriculum_always_ends_on_the_whole_task(steps):
     assert spec.curriculum.stage(spec.task, steps - 1, steps, promotions=0) == (20, 41)
 
 
+def test_a_patient_curriculum_adds_no_dimension_until_its_share_of_the_run_is_over():
+    spec = make_spec("linear-20", {"steps": 1000})
+    dims = [spec.curriculum.stage(spec.task, step, 1000, 0).dim for step in (0, 299, 450, 600)]
+    assert dims == [1, 1, 10, 20]
+
+
 def test_the_curriculum_waits_for_the_loss():
     def dim_after_two_logs(error):
         trainer = Trainer(

@@ -18,6 +18,7 @@ class Preset:
 
 
 PAPER_SIZE = Architecture(layers=12, heads=8, width=256)
+_PATIENT: dict[str, Any] = {"curriculum.error": 0.25, "curriculum.patience": 0.3}
 
 
 def _small(name: str, summary: str, dim: int, points: int, steps: int, error: float) -> Preset:
@@ -31,7 +32,7 @@ def _small(name: str, summary: str, dim: int, points: int, steps: int, error: fl
 
 def _paper(name: str, dim: int, points: int, paper_steps: int = 500_000) -> Preset:
     task = named_task(name, dim=dim, points=points)
-    fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3, "curriculum.error": 0.25}
+    fast = {"steps": 50_000, "batch_size": 64, "learning_rate": 2e-3} | _PATIENT
     tuning: dict[str, dict[str, Any]] = {
         "fast": fast,
         "adam": fast | {"steps": 100_000, "learning_rate": 5e-4},
@@ -56,9 +57,9 @@ PRESETS = {
     "linear-20": Preset(
         "w·x at Garg et al.'s size, on a model that a CPU can train",
         named_task("linear", dim=20, points=41),
-        # A head must be wider than an input, and each layer is one more step of a solver.
-        Architecture(layers=8, heads=2),
-        {"fast": {"steps": 8000, "curriculum.error": 0.25}, "adam": {"curriculum.error": 0.25}},
+        # A head must be wider than an input. With only two, many seeds stay on the plateau.
+        Architecture(layers=8, heads=4, head_width=32),
+        {"fast": _PATIENT | {"steps": 6000, "learning_rate": 6e-3}, "adam": _PATIENT},
     ),
     "quadratic": _small("quadratic", "w·x²", 5, 25, 4000, 0.1),
     "relu-net": _small("relu-net", "two-layer ReLU networks", 5, 41, 3000, 0.3),

@@ -1,8 +1,8 @@
 """Curricula: which dimensions are active, and how long prompts are, at each step."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from mechicl.tasks import ReluNet, SigmoidNet, Task, Tree, Words
 from mechicl.values import Value
@@ -24,7 +24,8 @@ class Curriculum(Value):
 
     With `every`, one dimension and `points_step` points are added every so many steps, as in the
     papers. Without it, a dimension is added whenever the error on the later half of the prompt is
-    under `error` times the zero predictor's, and prompts lengthen over the run.
+    under `error` times the zero predictor's, and prompts lengthen over the run. A timetable adds
+    dimensions regardless, once the share `patience` of the run is over.
     """
 
     dim: PositiveInt | None = None
@@ -32,6 +33,7 @@ class Curriculum(Value):
     every: PositiveInt | None = None
     points_step: PositiveInt = 2
     error: PositiveFloat = 0.1
+    patience: Annotated[float, Field(ge=0, lt=DIM_DEADLINE)] = 0.0
 
     def stage(self, task: Task, step: int, steps: int, promotions: int) -> Stage:
         dim, points = self.dim or task.dim, self.points or task.points
@@ -39,7 +41,8 @@ class Curriculum(Value):
             dim += step // self.every
             points += step // self.every * self.points_step
         else:
-            overdue = int((task.dim - dim) * (step + 1) / (DIM_DEADLINE * steps))
+            late, span = step + 1 - self.patience * steps, (DIM_DEADLINE - self.patience) * steps
+            overdue = int((task.dim - dim) * late / span)
             added = max(promotions, overdue)
             ramp = (task.points - points) * ((step + 1) / (POINTS_DEADLINE * steps)) ** 2
             points += POINTS_PER_DIM * max(added, int(ramp / POINTS_PER_DIM + 0.5))
