@@ -6,13 +6,13 @@ from importlib.metadata import version
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechicl import __version__
 from mechicl.experiments.claims import Verdict
 from mechicl.experiments.experiment import Experiment
 from mechicl.experiments.scales import Scale
 from mechicl.report import Page, Section
 from mechicl.scheduling import Failures
 from mechicl.training import RECIPES
+from mechicl.version import __version__
 
 NOT_JUDGED, NOT_RUN = "not judged", "not run"
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mechicl.errors import UserError
+from mechicl.version import __version__
 
 if TYPE_CHECKING:
     from mechicl.api import train
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from mechicl.store import Run, import_checkpoint, load, make_spec, open_run
     from mechicl.training import RunSpec
     from mechicl.viewer import attention_page, show_attention
-
-__version__ = "0.1.0.dev0"
 
 # Imported on first use, so that `mechicl --help` does not wait for torch.
 _HOMES = {

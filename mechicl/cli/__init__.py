@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from mechicl import __version__
 from mechicl.cli import evaluating, listing, many, probing, training, viewing
 from mechicl.errors import UserError
+from mechicl.version import __version__
 
 # PyTorch has no exception class for this on a CPU.
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")

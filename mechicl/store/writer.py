@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mechicl import __version__
 from mechicl.errors import UserError
 from mechicl.files import LOCK, PARTIAL_SUFFIX, checksum, claim, write_atomically
 from mechicl.store.run import (
@@ -23,6 +22,7 @@ from mechicl.store.run import (
     snapshot_file,
 )
 from mechicl.training import RunSpec
+from mechicl.version import __version__
 
 # The names that a save gives its files. Users' copies of them, under other names, are left alone.
 _SUPERSEDED = re.compile(
