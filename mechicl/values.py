@@ -122,6 +122,11 @@ class Undefined(BaseModel):
     sample = error_scale = _refuse
 
 
+def first_line(documented: object) -> str:
+    """What a class or function's docstring says first, which describes it in lists and pages."""
+    return (documented.__doc__ or "").strip().partition("\n")[0]
+
+
 def _kebab(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", name).lower()
 

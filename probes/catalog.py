@@ -27,6 +27,7 @@ from mechicl.probes import (
 from mechicl.probes import neighbour_tests as neighbours
 from mechicl.probes.comparison import ranking_findings
 from mechicl.report import curves, dots, heatmaps
+from mechicl.values import first_line
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Probe:
 
     @property
     def summary(self) -> str:
-        return (self.measure.__doc__ or "").partition("\n")[0]
+        return first_line(self.measure)
 
     @property
     def options(self) -> Mapping[str, inspect.Parameter]:

@@ -25,13 +25,14 @@ def list_names(
     from mechicl.store import PRESETS
     from mechicl.tasks import TASKS, FunctionClass, named_task
     from mechicl.training import RECIPES
+    from mechicl.values import first_line
 
     tables = {
         "presets": {name: preset.summary for name, preset in PRESETS.items()},
         "recipes": {name: recipe.summary for name, recipe in RECIPES.items()},
         "tasks": {name: named_task(name).describe() for name in TASKS},
-        "functions": {name: _first_line(member) for name, member in FunctionClass.kinds.items()},
-        "estimators": {name: _first_line(member) for name, member in Estimator.kinds.items()},
+        "functions": {name: first_line(member) for name, member in FunctionClass.kinds.items()},
+        "estimators": {name: first_line(member) for name, member in Estimator.kinds.items()},
         "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in SUITES.items()},
         "probes": {name: probe.summary for name, probe in PROBES.items()},
         "language-probes": {name: probe.summary for name, probe in LANGUAGE_PROBES.items()},
@@ -40,10 +41,6 @@ def list_names(
     chosen = {kind: look_up("kind", kind, tables)} if kind else tables
     rows = [(of[:-1], *entry) for of, table in chosen.items() for entry in table.items()]
     show(pd.DataFrame(rows, columns=["kind", "name", "description"]), as_json, as_csv)
-
-
-def _first_line(documented: object) -> str:
-    return (documented.__doc__ or "").strip().partition("\n")[0]
 
 
 def _runs() -> Iterator[tuple[str, str]]:

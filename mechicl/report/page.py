@@ -18,6 +18,7 @@ from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
 from mechicl.training import RECIPES
+from mechicl.values import first_line
 
 TEMPLATES = Environment(
     loader=PackageLoader("mechicl.report", "assets"), autoescape=True, trim_blocks=True
@@ -63,7 +64,7 @@ class Page(Document):
 
 
 def about_task(task: Task) -> str:
-    formula = (type(task.base_function).__doc__ or "").strip().partition("\n")[0].replace("`", "")
+    formula = first_line(type(task.base_function)).replace("`", "")
     scale = f", divided by {task.error_scale:.4g}" * (task.error_scale != 1)
     return (
         f"The task is {task.describe()}. Its function: {formula or 'not described.'} "
