@@ -21,11 +21,13 @@ def train(
     settings: Mapping[str, Any] | None = None,
     *,
     device: str | torch.device | None = None,
+    eager: bool = False,
     **keys: Any,
 ) -> Run:
     """Train or resume a preset, a TOML file or a RunSpec, by default in `runs/<name>`.
 
     Keys of the spec can be keywords, as in `steps=500, model={"layers": 2}`, or dotted `settings`.
+    On CUDA, `eager` turns off compilation and graph capture.
     """
     changes = {**(settings or {}), **keys}
     spec = make_spec(source, changes)
@@ -36,7 +38,7 @@ def train(
         def show(trainer: Trainer) -> None:
             progress.update(trainer.step, f"loss {trainer.metrics[-1]['loss']:.4g}")
 
-        return fit(spec, out or Path("runs", name), device, show)
+        return fit(spec, out or Path("runs", name), device, show, eager=eager)
 
 
 def write_report(run: Run, device: str | torch.device = "cpu") -> Results:

@@ -41,6 +41,9 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default CUDA if there is one.")
 ]
+Eager = Annotated[
+    bool, typer.Option("--eager", help="On CUDA, train with no compilation and no graph capture.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated."),

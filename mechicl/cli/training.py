@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mechicl.cli.options import Csv, Device, Json, Plugins, Settings, given
+from mechicl.cli.options import Csv, Device, Eager, Json, Plugins, Settings, given
 
 
 def train(
@@ -16,6 +16,7 @@ def train(
     seed: Annotated[int | None, typer.Option(min=0, help="Short for --set seed=N.")] = None,
     report: Annotated[bool, typer.Option(help="Evaluate, and write report.html.")] = True,
     device: Device = None,
+    eager: Eager = False,
     plugins: Plugins = None,
     as_json: Json = False,
     as_csv: Csv = False,
@@ -25,7 +26,7 @@ def train(
     from mechicl.hardware import pick_device
 
     try:
-        run = api.train(source, out, given(settings, seed=seed), device=device)
+        run = api.train(source, out, given(settings, seed=seed), device=device, eager=eager)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise

@@ -38,15 +38,21 @@ def fit(
     folder: str | Path,
     device: str | torch.device | None = None,
     on_step: OnStep = lambda trainer: None,
+    *,
+    eager: bool = False,
 ) -> Run:
     folder = user_path(folder)
-    for failure in fit_together({folder: spec}, pick_device(device), on_step).values():
+    for failure in fit_together({folder: spec}, pick_device(device), on_step, eager=eager).values():
         raise failure
     return Run(folder)
 
 
 def fit_together(
-    specs: Mapping[Path, RunSpec], device: torch.device, on_step: OnStep = lambda trainer: None
+    specs: Mapping[Path, RunSpec],
+    device: torch.device,
+    on_step: OnStep = lambda trainer: None,
+    *,
+    eager: bool = False,
 ) -> dict[Path, UserError]:
     """Train runs, as one stacked model where they can be. Returns the failures."""
     failures: dict[Path, UserError] = {}
@@ -54,12 +60,12 @@ def fit_together(
     with ExitStack() as claims:
         for folder, spec in specs.items():
             try:
-                if job := _start(spec, folder, device, claims):
+                if job := _start(spec, folder, device, claims, eager):
                     stacks[stack_key(spec), job.trainer.step].append(job)
             except UserError as error:
                 failures[folder] = error
         for jobs in stacks.values():
-            failures |= _run_to_end(jobs, on_step)
+            failures |= _run_to_end(jobs, on_step, eager)
     return failures
 
 
@@ -84,7 +90,9 @@ class _Job:
         )
 
 
-def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack) -> _Job | None:
+def _start(
+    spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack, eager: bool
+) -> _Job | None:
     """A trainer where the folder left off, or None if the run is finished."""
     if (run := existing_run(spec, folder)) and run.finished:
         return None
@@ -111,7 +119,7 @@ def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack)
             "weights": parent.record["files"][snapshot_file(parent.step)],
             "trained_points": parent.record["trained_points"][str(parent.step)],
         }
-    trainer = Trainer(spec, device, record["first_batch"])
+    trainer = Trainer(spec, device, record["first_batch"], eager)
     if run and record["files"]:
         trainer.restore(run.tensors(checkpoint_file(run.step)), run.step, run.metric_rows())
     elif parent:
@@ -179,12 +187,14 @@ def snapshot_steps(spec: RunSpec) -> set[int]:
     return set(series.tolist()) | ({0} if spec.snapshots > 1 else set())
 
 
-def _run_to_end(jobs: list[_Job], on_step: OnStep) -> dict[Path, UserError]:
+def _run_to_end(jobs: list[_Job], on_step: OnStep, eager: bool) -> dict[Path, UserError]:
     spec, step = jobs[0].trainer.spec, jobs[0].trainer.step
     snapshots = snapshot_steps(spec)
     failures: dict[Path, UserError] = {}
     update = (
-        jobs[0].trainer.update if len(jobs) == 1 else Stack([job.trainer for job in jobs]).update
+        jobs[0].trainer.update
+        if len(jobs) == 1
+        else Stack([job.trainer for job in jobs], eager).update
     )
 
     def each_job(action: Callable[[_Job], None]) -> None:

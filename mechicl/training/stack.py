@@ -23,13 +23,13 @@ def stack_key(spec: RunSpec) -> object:
 class Stack(PaddedStep):
     """Each trainer's state becomes a view of the stack's, so it logs and saves as if alone."""
 
-    def __init__(self, trainers: Sequence[Trainer]) -> None:
+    def __init__(self, trainers: Sequence[Trainer], eager: bool = False) -> None:
         self.trainers, first = trainers, trainers[0]
         weights = {
             name: weight.new_empty(len(trainers), *weight.shape).requires_grad_()
             for name, weight in first.optimise.weights.items()
         }
-        super().__init__(first.model, first.spec, weights)
+        super().__init__(first.model, first.spec, weights, eager)
         for index, trainer in enumerate(trainers):
             own = trainer.optimise.state()
             own |= {f"model.{name}": weight for name, weight in trainer.optimise.weights.items()}

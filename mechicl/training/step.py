@@ -113,7 +113,11 @@ class PaddedStep(Step):
     """A step on buffers of one shape, so that one CUDA graph serves every stage of a curriculum."""
 
     def __init__(
-        self, model: Transformer, spec: RunSpec, weights: dict[str, Tensor] | None = None
+        self,
+        model: Transformer,
+        spec: RunSpec,
+        weights: dict[str, Tensor] | None = None,
+        eager: bool = False,
     ) -> None:
         super().__init__(model, spec, weights)
         shape = (*self.members, spec.batch_size, spec.task.points)
@@ -122,7 +126,7 @@ class PaddedStep(Step):
         self.lengths: list[int] = []
         self.targets: list[Tensor] = []
         self.run: Callable[[], None] = lambda: self.optimise(self.xs, self.ys)
-        if model.device.type == "cuda":
+        if model.device.type == "cuda" and not eager:
             self.run = Graph(self.run, model.device)
             # Without Triton, or the C compiler that it needs, the eager kernels are captured.
             if find_spec("triton") and any(map(which, (os.environ.get("CC", "gcc"), "clang"))):
@@ -173,5 +177,5 @@ class Graph:
             self.graph.replay()
 
 
-def make_step(model: Transformer, spec: RunSpec) -> Step:
-    return (PaddedStep if model.device.type == "cuda" else Step)(model, spec)
+def make_step(model: Transformer, spec: RunSpec, eager: bool = False) -> Step:
+    return (PaddedStep if model.device.type == "cuda" and not eager else Step)(model, spec)

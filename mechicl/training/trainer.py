@@ -43,7 +43,9 @@ def require_training_memory(spec: RunSpec, device: torch.device) -> None:
 class Trainer:
     """`first_batch` is where in the seed's data stream step 0 reads."""
 
-    def __init__(self, spec: RunSpec, device: torch.device, first_batch: int = 0) -> None:
+    def __init__(
+        self, spec: RunSpec, device: torch.device, first_batch: int = 0, eager: bool = False
+    ) -> None:
         require_training_memory(spec, device)
         self.spec = spec
         self.recipe = RECIPES[spec.recipe]
@@ -52,7 +54,7 @@ class Trainer:
         )
         self.model = model.to(device)
         self.batches = Batches(spec, device, first_batch)
-        self.optimise = make_step(self.model, spec)
+        self.optimise = make_step(self.model, spec, eager)
         self.step = self.promotions = self.trained_points = 0
         self.metrics: list[dict[str, Any]] = []
         # A loss-driven curriculum decides at each log line, so it needs them often.
