@@ -13,7 +13,7 @@ from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from mechicl.errors import UserError, look_up
-from mechicl.hardware import full_precision, keep_freed_memory
+from mechicl.hardware import full_precision
 from mechicl.model import tokens as layout
 from mechicl.model.architecture import Architecture, LensConfig
 from mechicl.model.export import to_transformer_lens
@@ -53,7 +53,6 @@ class Transformer(HookedRootModule):
 
     def __init__(self, architecture: Architecture, task: Task) -> None:
         super().__init__()
-        keep_freed_memory()
         self.architecture, self.task = architecture, task
         self.name: str = "transformer"
         self.origin: Origin | None = None
