@@ -118,6 +118,10 @@ class Attention(nn.Module):
         self, normed: Residual, rows: slice = ALL_TOKENS, places: Places | None = None
     ) -> Residual:
         """The layer's output at the tokens `rows`."""
+        if normed.is_cuda and places is None and rows != ALL_TOKENS:
+            # Fewer rows need an explicit mask, with which cuDNN can give NaN gradients
+            # (pytorch#196678).
+            return self.forward(normed)[:, rows]
         causal = places is None and rows == ALL_TOKENS
         places = torch.arange(normed.shape[1], device=normed.device) if places is None else places
         normed = as_autocast(normed)  # once, and not for each of three projections
