@@ -2,4 +2,5 @@
 
 from mechicl.model.architecture import Architecture
 from mechicl.model.initialise import initialise
-from mechicl.model.transformer import Origin, Transformer
+from mechicl.model.origin import Origin
+from mechicl.model.transformer import Transformer

@@ -1,9 +1,7 @@
 """The one transformer that is trained and probed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -19,23 +17,13 @@ from mechicl.model.architecture import Architecture, LensConfig
 from mechicl.model.export import to_transformer_lens
 from mechicl.model.label_scale import causal_scale, normalise
 from mechicl.model.layers import Block, Embed, PosEmbed, Residual, Unembed, is_hooked, norm_if
+from mechicl.model.origin import Origin
 from mechicl.model.tokens import ALL_TOKENS, X_TOKENS, Places, Tokens
 from mechicl.predictor import Inputs, Labels, as_prompts, at_each_query
 from mechicl.tasks import Task
 
 # Activations of one block for one batch of `predict`: the CPU's stay in cache, a GPU's fill it.
 _BATCH_NUMBERS = {"cpu": 2**23, "cuda": 2**28}
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where the weights came from. Runs that differ only by seed have the same `family`."""
-
-    folder: Path
-    step: int
-    trained_points: int
-    family: str
-    seed: int
 
 
 def _stacked(part: str, weight: str) -> property:

@@ -144,11 +144,48 @@ class Run:
         model = Transformer(self.spec.model, self.spec.task)
         model.load_state_dict(self.tensors(snapshot_file(step)))
         model.name = self.name if step == self.spec.steps else f"{self.name}@{step}"
-        family = checksum(self.spec.settings() | {"seed": None, "snapshots": None, "step": step})
         model.origin = Origin(
-            self.folder, step, self.record["trained_points"][str(step)], family, self.spec.seed
+            folder=self.folder,
+            step=step,
+            trained_points=self.record["trained_points"][str(step)],
+            trained_dim=self.trained_dim(step),
+            family=checksum(self.spec.settings() | {"seed": None, "snapshots": None, "step": step}),
+            seed=self.spec.seed,
+            bundled=self.folder.resolve().parent == BUNDLED.resolve(),
         )
         return model.to(device)
+
+    def parent(self) -> "Run | None":
+        """The run that this one started from, if `start_from` still names it."""
+        if not self.record["parent"]:
+            return None
+        try:
+            parent = Run(self.spec.start_from or "")
+        except UserError:
+            return None
+        same = self.record["parent"]["weights"] in parent.record["files"].values()
+        return parent if same and parent.folder != self.folder else None
+
+    def trained_dim(self, step: int) -> int:
+        """How many dimensions of the inputs training had reached by `step`."""
+        spec, own = self.spec, 0
+        if step:
+            own = spec.curriculum.stage(spec.task, step - 1, spec.steps, self._promotions(step)).dim
+        if not self.record["parent"]:
+            return own
+        # A parent is finished, so one that has gone is taken to have reached its whole task.
+        parent = self.parent()
+        return max(own, parent.trained_dim(parent.step) if parent else spec.task.dim)
+
+    def _promotions(self, step: int) -> int:
+        """The dimensions that a low loss had added by `step`, as far as the log shows."""
+        try:
+            rows = self.metric_rows()
+        except Damaged:  # a snapshot loads even so
+            return 0
+        # A log line gives what held since the line before.
+        covering = [row for row in rows if row["step"] >= step][:1] or rows[-1:]
+        return covering[0]["promotions"] if covering else 0
 
 
 def open_run(folder: str | Path) -> Run:

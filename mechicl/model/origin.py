@@ -1,0 +1,30 @@
+"""Where a model's weights came from, and what they were trained on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mechicl.tasks import Task
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Runs that differ only by seed have the same `family`."""
+
+    folder: Path
+    step: int
+    trained_points: int
+    trained_dim: int
+    family: str
+    seed: int
+    bundled: bool
+
+    def untrained(self, task: Task, points: int | None = None) -> str:
+        """What the task's prompts, or their first `points`, reach that training did not.
+
+        The answer is "positions", "dimensions", "positions and dimensions", or empty.
+        """
+        beyond = {
+            "positions": (points or task.points) > self.trained_points,
+            "dimensions": task.dim > self.trained_dim,
+        }
+        return " and ".join(name for name, reached in beyond.items() if reached)
