@@ -19,6 +19,10 @@ class Preset:
 
 PAPER_SIZE = Architecture(layers=12, heads=8, width=256)
 _PATIENT: dict[str, Any] = {"curriculum.error": 0.25, "curriculum.patience": 0.3}
+# A head must be wider than an input. With only two, many seeds stay on the plateau.
+_DEEP = Architecture(layers=8, heads=4, head_width=32)
+# Quadratics in 20 dimensions stall at width 64.
+_WIDE = Architecture(layers=6, heads=4, width=128)
 
 
 def _small(name: str, summary: str, dim: int, points: int, steps: int, error: float) -> Preset:
@@ -27,6 +31,19 @@ def _small(name: str, summary: str, dim: int, points: int, steps: int, error: fl
     task = named_task(name, dim=dim, points=points)
     return Preset(
         summary, task, Architecture(layers=4), {"fast": tuning, "adam": {"curriculum.error": error}}
+    )
+
+
+def _twenty(
+    name: str, summary: str, model: Architecture, steps: int, rate: float, error: float
+) -> Preset:
+    """Wang et al.'s task, on a model that a CPU can train. `error` is as in `_small`."""
+    curriculum = _PATIENT | {"curriculum.error": error}
+    return Preset(
+        f"{summary} in 20 dimensions, with 101 points",
+        named_task(name, dim=20, points=101),
+        model,
+        {"fast": curriculum | {"steps": steps, "learning_rate": rate}, "adam": curriculum},
     )
 
 
@@ -57,13 +74,15 @@ PRESETS = {
     "linear-20": Preset(
         "w·x at Garg et al.'s size, on a model that a CPU can train",
         named_task("linear", dim=20, points=41),
-        # A head must be wider than an input. With only two, many seeds stay on the plateau.
-        Architecture(layers=8, heads=4, head_width=32),
+        _DEEP,
         {"fast": _PATIENT | {"steps": 6000, "learning_rate": 6e-3}, "adam": _PATIENT},
     ),
     "quadratic": _small("quadratic", "w·x²", 5, 25, 4000, 0.1),
+    "quadratic-20": _twenty("quadratic", "w·x²", _WIDE, 12_000, 4e-3, 0.25),
     "relu-net": _small("relu-net", "two-layer ReLU networks", 5, 41, 3000, 0.3),
+    "relu-net-20": _twenty("relu-net", "two-layer ReLU networks", _DEEP, 10_000, 6e-3, 0.4),
     "mixture": _small("mixture", "linear, quadratic and ReLU networks", 5, 25, 8000, 0.15),
+    "mixture-20": _twenty("mixture", "three function classes", _WIDE, 16_000, 4e-3, 0.3),
     "retrieval": Preset(
         "copy the label of a repeated word",
         named_task("retrieval", dim=7, points=24),
