@@ -1,13 +1,14 @@
 """The command line. It parses and prints. Commands import the rest only when they run."""
 
 import gc
+import io
 import re
 import sys
 import warnings
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -16,7 +17,7 @@ from mechicl.errors import UserError
 from mechicl.version import __version__
 
 # PyTorch has no exception class for this on a CPU.
-_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc|ALLOC_FAILED")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,7 +42,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def _after_imports(command: Callable[..., None]) -> Callable[..., None]:
-    """Keep the garbage collector off the libraries' objects, which takes a third of start-up."""
+    """Tune the process, which is the command's own. The garbage collector is kept off the
+    libraries' objects, which takes a third of start-up.
+    """
 
     @wraps(command)
     def run(**options: object) -> None:
@@ -50,6 +53,7 @@ def _after_imports(command: Callable[..., None]) -> Callable[..., None]:
             import_module("mechicl.api")
             gc.freeze()
             gc.enable()
+        import_module("mechicl.hardware").keep_freed_memory()
         command(**options)
 
     return run
@@ -76,18 +80,25 @@ def root(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    for stream in (sys.stdout, sys.stderr):
+        # Redirected output on Windows has a code page, which lacks the tables' Greek letters.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         app(prog_name="mechicl")
     except UserError as error:
         _fail(str(error))
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
-            raise
-        _fail("The memory ran out. Use a smaller model, batch or task, or fewer prompts.")
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            _fail("The memory ran out. Use a smaller model, batch or task, or fewer prompts.")
+        if str(error).startswith("CUDA error"):
+            reason = str(error).splitlines()[0]
+            _fail(f"{reason}. `mechicl check` tests the card, and --device cpu does without it.")
+        raise
     except OSError as error:
         _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
 
 
-def _fail(message: str) -> None:
+def _fail(message: str) -> NoReturn:
     print(f"Error: {message}", file=sys.stderr)
     sys.exit(2)
