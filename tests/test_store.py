@@ -16,7 +16,9 @@ from conftest import TINY, tiny_flags
 import mechicl
 from mechicl import Run, UserError, make_spec
 from mechicl.store import fit
+from mechicl.store.fit import existing_run
 from mechicl.store.writer import sole_writer
+from mechicl.training import Trainer
 
 
 def contents(folder):
@@ -115,6 +117,32 @@ def test_a_finished_run_is_not_trained_again(tiny_run, copy):
     before = contents(copy)
     fit(tiny_run.spec.replace(checkpoint_every=7), copy, "cpu", lambda _: pytest.fail("trained"))
     assert contents(copy) == before
+
+
+def test_looking_for_a_run_changes_nothing(tiny_run, copy):
+    (copy / "checkpoint-0000040.safetensors").write_text("left by a kill")
+    before = contents(copy)
+    assert existing_run(tiny_run.spec, copy).finished
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("snapshots", [1, 12])
+def test_a_run_that_failed_before_its_first_step_gives_way(cli, tmp_path, snapshots):
+    train = ["train", "--no-report", "--device=cpu"]
+    with mock.patch.object(Trainer, "update", side_effect=MemoryError):
+        assert "smaller" in cli(*train, *tiny_flags(batch_size=64), "--out=run", status=2)
+    assert Run("run").step == 0
+    for folder in ("run", "fresh"):
+        cli(*train, *tiny_flags(steps=3, snapshots=snapshots), f"--out={folder}")
+    assert contents(tmp_path / "run") == contents(tmp_path / "fresh")
+
+
+def test_one_saved_step_keeps_another_spec_out(tmp_path):
+    spec = make_spec("lines", TINY)
+    with pytest.raises(ZeroDivisionError):
+        fit(spec, tmp_path, "cpu", lambda trainer: 1 / (2 - trainer.step))
+    with pytest.raises(UserError, match="different spec"):
+        fit(spec.replace(batch_size=4), tmp_path, "cpu")
 
 
 def test_a_longer_run_starts_from_the_weights_and_sees_new_data(tiny_run, tmp_path):

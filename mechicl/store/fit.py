@@ -95,6 +95,7 @@ def _start(
 ) -> _Job | None:
     """A trainer where the folder left off, or None if the run is finished."""
     if (run := existing_run(spec, folder)) and run.finished:
+        remove_leftovers(run)
         return None
     require_training_memory(spec, device)
     last = spec.curriculum.stage(spec.task, spec.steps - 1, spec.steps, promotions=0)
@@ -125,16 +126,19 @@ def _start(
     elif parent:
         trainer.model.load_state_dict(parent.model().state_dict())
     set_up = environment(device, trainer.step, trainer.optimise.bf16)
-    job = _Job(
-        trainer, Writer(folder, record | {"environments": [*record["environments"], set_up]})
-    )
+    # A process that stopped before it saved a step had no part in the run.
+    earlier = [each for each in record["environments"] if each["from_step"] < trainer.step]
+    job = _Job(trainer, Writer(folder, record | {"environments": [*earlier, set_up]}))
     if not record["files"]:
         job.save()
     return job
 
 
 def existing_run(spec: RunSpec, folder: Path) -> Run | None:
-    """The run in `folder`, if there is one. It must be the run that `spec` describes."""
+    """The run in `folder`, if there is one. It must be the run that `spec` describes.
+
+    Another spec's run that never saved a step holds no work, and counts as none. This only reads.
+    """
     if not (folder / MANIFEST).exists():
         return None
     run = open_run(folder)
@@ -152,15 +156,20 @@ def existing_run(spec: RunSpec, folder: Path) -> Run | None:
         source = Run(spec.start_from or "")
         if run.record["parent"]["weights"] not in source.record["files"].values():
             differences = [f"{source.name} had other weights when it started from them"]
+    if differences and run.step == 0 and not run.record.get("imported"):
+        return None
     if differences:
         raise UserError(
             f"{folder} holds a run with a different spec: {'; '.join(differences)}. Choose another "
             f"folder with --out. To train on from a finished run, add --set start_from={folder}."
         )
-    if run.finished:
-        with suppress(OSError):  # a kill just after the last save leaves the checkpoint behind
-            remove_superseded(folder, run.record)
     return run
+
+
+def remove_leftovers(finished: Run) -> None:
+    """A kill just after a run's last save leaves its checkpoint behind."""
+    with suppress(OSError):  # the folder may be read-only
+        remove_superseded(finished.folder, finished.record)
 
 
 def _parent(spec: RunSpec) -> Run | None:

@@ -65,9 +65,11 @@ def environment(device: torch.device, step: int, bf16: bool) -> dict[str, Any]:
 
 class Writer:
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
+        """A record that lists no files starts the folder afresh."""
         self.folder, self.record = folder, record
-        if not (folder / MANIFEST).exists():
+        if not record["files"]:
             self._commit(record)
+            (folder / snapshot_file(0)).unlink(missing_ok=True)  # of a run that never took a step
 
     def save(
         self,
