@@ -9,9 +9,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl import probes
-from mechicl.experiments import naim_tables
 from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, given, similar, span
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
+from mechicl.experiments.naim import tables as naim_tables
 from mechicl.experiments.scales import Scale
 from mechicl.model import Transformer
 from mechicl.probes.boundaries import NO_BOUNDARY

@@ -1,0 +1,1 @@
+"""Garg et al.: What Can Transformers Learn In-Context?"""

@@ -1,0 +1,1 @@
+"""mechicl's own experiments, on what lies behind the papers' findings."""

@@ -1,0 +1,1 @@
+"""Naim, Fouilhé and Asher: Re-examining Learning Linear Functions in Context."""
