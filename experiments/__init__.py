@@ -1,5 +1,6 @@
 """The papers' figures and tables, as values, and what a user's own experiment is made of."""
 
+from mechicl.experiments.catalog import CATALOG
 from mechicl.experiments.claims import (
     Claim,
     Verdict,
@@ -11,5 +12,5 @@ from mechicl.experiments.claims import (
     span,
 )
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
-from mechicl.experiments.reproduction import CATALOG, Reproduction
+from mechicl.experiments.reproduction import Reproduction
 from mechicl.experiments.scales import Scale, scale_named

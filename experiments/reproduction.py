@@ -11,28 +11,16 @@ import torch
 
 from mechicl import plugins
 from mechicl.errors import UserError, look_up
+from mechicl.experiments.catalog import CATALOG
 from mechicl.experiments.experiment import Bench, Experiment
-from mechicl.experiments.garg import regression
-from mechicl.experiments.mechanisms import recipes
-from mechicl.experiments.naim import figures, tables
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.site import judge, site
-from mechicl.experiments.wang import classes, language, theory
 from mechicl.files import claim, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler
 from mechicl.stamps import digest, is_current, write_stamped
 from mechicl.store import load
 from mechicl.training import RunSpec
-
-
-def _reading_order(experiment: Experiment) -> list[str]:
-    return [part.zfill(3) for part in re.split(r"(\d+)", experiment.id)]
-
-
-_PAPERS = (tables, figures, classes, theory, language)
-_ORDERED = sorted((each for module in _PAPERS for each in module.EXPERIMENTS), key=_reading_order)
-CATALOG = {each.id: each for each in (*_ORDERED, *regression.EXPERIMENTS, *recipes.EXPERIMENTS)}
 
 
 def _named(name: str) -> list[Experiment]:

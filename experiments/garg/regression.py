@@ -4,10 +4,10 @@ from functools import partial
 
 import pandas as pd
 
+from mechicl.experiments.by_length import BY_LENGTH, draw, late
 from mechicl.experiments.claims import NEAR_ZERO, Claim, all_of, below, span
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.scales import Scale
-from mechicl.experiments.wang.classes import BY_LENGTH, draw, late
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
 

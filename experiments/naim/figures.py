@@ -20,7 +20,7 @@ from mechicl.experiments.claims import (
     span,
 )
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
-from mechicl.experiments.naim.tables import DEVIATIONS, SIZES, model
+from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
 from mechicl.model import Transformer
 from mechicl.report import curves
 from mechicl.tasks import Distribution, Uniform

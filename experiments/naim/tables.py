@@ -11,22 +11,10 @@ from mechicl.evaluation import evaluate
 from mechicl.evaluation.naim import SIGMAS, TABLE_2, coefficient_shift
 from mechicl.experiments.claims import NEAR_ZERO, Claim, Span, all_of, below, span
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
-from mechicl.experiments.scales import Scale
+from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
 from mechicl.report import curves
-from mechicl.tasks import Bimodal, Normal, Uniform
-from mechicl.training import RunSpec
 
-SIZES = {"3L4AH": (3, 4, 64), "6L4AH": (6, 4, 64), "12L8AH": (12, 8, 256)}
-DISTRIBUTIONS = {"N": Normal(), "B": Bimodal(), "U": Uniform(low=-5, high=5), "U1": Uniform()}
-DEVIATIONS = "On a laptop, 12L8AH has 8 layers of width 64, and 32AH has 16 heads of width 4."
 _CAPTION = "Squared error from the third point on, against σ. Bands are over functions and seeds."
-
-
-def model(
-    scale: Scale, size: tuple[int, int, int], on: str = "N", blocks: str = "full", seeds: int = 1
-) -> list[RunSpec]:
-    drawn = {"task.coefficients": DISTRIBUTIONS[on], "task.inputs": DISTRIBUTIONS[on]}
-    return scale.lines(*size, drawn | {"model.blocks": blocks}, seeds)
 
 
 def by_sigma(bench: Bench, **protocol: bool) -> pd.DataFrame:

@@ -1,0 +1,45 @@
+"""Error against the number of examples: measuring it, reading it and drawing it."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechicl.evaluation import Test
+from mechicl.experiments.claims import (
+    Span,
+    span,
+)
+from mechicl.experiments.experiment import Bench, over_seeds
+from mechicl.report import curves
+
+BY_LENGTH = (
+    "Normalised squared error against the number of examples. Claims "
+    "use the later half of the prompt."
+)
+
+
+def draw(table: pd.DataFrame, log_y: bool = False) -> list[go.Figure]:
+    return curves(
+        over_seeds(table, "test", "model", "k"), "k", "error", "model", "test", log_y=log_y
+    )
+
+
+def late(table: pd.DataFrame, model: str, test: str) -> Span:
+    return span(table, "late", model=model, test=test)
+
+
+def on_tests(
+    bench: Bench, tests: Sequence[str | Test], descent: Sequence[str] = ()
+) -> pd.DataFrame:
+    """The models, and gradient descent within the classes `descent`."""
+    tables = [bench.each(lambda model: bench.by_length(model, tests))]
+    for name in descent:
+        fewer = bench.scale.pick(2, 512, 1280)
+        fitted = f"gradient-descent:function={name}" + bench.scale.pick(",steps=2", "", "")
+        tables.append(
+            bench.by_length(fitted, tests, task=bench.task, prompts=fewer).assign(
+                model=f"GD {name}", seed=0
+            )
+        )
+    return pd.concat(tables).assign(dim=bench.task.dim)

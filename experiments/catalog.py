@@ -1,0 +1,27 @@
+"""The experiments that come with mechicl, by id."""
+
+import re
+
+from mechicl.experiments.experiment import Experiment
+from mechicl.experiments.garg import regression
+from mechicl.experiments.mechanisms import boundary, projection, recipes
+from mechicl.experiments.naim import figures, tables
+from mechicl.experiments.wang import classes, labels, language, theory
+
+
+def _reading_order(experiment: Experiment) -> list[str]:
+    return [part.zfill(3) for part in re.split(r"(\d+)", experiment.id)]
+
+
+_PAPERS = (tables, figures, classes, labels, theory, language)
+_ORDERED = sorted((each for module in _PAPERS for each in module.EXPERIMENTS), key=_reading_order)
+CATALOG = {
+    each.id: each
+    for each in (
+        *_ORDERED,
+        *regression.EXPERIMENTS,
+        *projection.EXPERIMENTS,
+        *boundary.EXPERIMENTS,
+        *recipes.EXPERIMENTS,
+    )
+}

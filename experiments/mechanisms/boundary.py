@@ -1,0 +1,82 @@
+"""Which parts of the architecture make the boundary values."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechicl import probes
+from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, similar, span
+from mechicl.experiments.experiment import Experiment, over_seeds
+from mechicl.experiments.naim import tables
+from mechicl.experiments.naim.models import model
+from mechicl.experiments.scales import Scale
+from mechicl.probes.boundaries import NO_BOUNDARY
+from mechicl.report import dots
+from mechicl.training import RunSpec
+
+_VARIANTS: dict[str, dict[str, object]] = {
+    "no final LayerNorm": {"model.final_norm": False},
+    "signed averaging": {"model.attention": "signed-averaging"},
+    "linear attention": {"model.attention": "linear"},
+    "normalised labels": {"model.normalise_labels": True},
+}
+
+
+def _architectures(scale: Scale) -> dict[str, list[RunSpec]]:
+    usual = {
+        "standard": scale.lines(seeds=3),
+        "trained on U(-5, 5)": model(scale, (3, 4, 64), "U"),
+    }
+    return usual | {name: scale.lines(settings=changes) for name, changes in _VARIANTS.items()}
+
+
+def _draw_bounds(table: pd.DataFrame) -> list[go.Figure]:
+    named = table.assign(low=table["B_low"], high=table["B_high"])
+    named["model"] += np.where(table["B"].isna(), " (none found)", "")
+    return dots(over_seeds(named, "model", "side"), "model", "B", "side")
+
+
+def _unbounded(table: pd.DataFrame, name: str) -> Verdict:
+    verdicts = {NO_BOUNDARY: Verdict.HOLDS, "boundary": Verdict.FAILS}
+    return all_of(
+        verdicts.get(v, Verdict.INCONCLUSIVE) for v in table["verdict"][table["model"] == name]
+    )
+
+
+EXPERIMENTS = [
+    Experiment(
+        "boundary",
+        "Boundary values by architecture",
+        lambda bench: bench.each(partial(probes.boundary, prompts=bench.scale.pick(4, 64, 256))),
+        _draw_bounds,
+        _architectures,
+        [
+            Claim(
+                "After training on U(-5, 5), B is about 30.",
+                lambda t: similar(span(t, "B", model="trained on U(-5, 5)"), Span(30, 30)),
+            ),
+            *(
+                Claim(f"With {name}, there is no boundary.", partial(_unbounded, name=name))
+                for name in _VARIANTS
+            ),
+        ],
+        "The largest median prediction on each side. A model without a "
+        "boundary is not thereby accurate.",
+    ),
+    Experiment(
+        "boundary-errors",
+        "The same architectures on Naim et al.'s Table 2",
+        tables.by_sigma,
+        tables.draw,
+        _architectures,
+        [
+            Claim(
+                "With normalised labels, the error at σ = 10 is under 1.",
+                lambda t: below(span(t, model="normalised labels", sigma=10), 1),
+            )
+        ],
+        "Squared error from the third point on, against σ.",
+    ),
+]
