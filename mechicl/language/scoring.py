@@ -6,8 +6,8 @@ does not itself contain there are appended as a branch, masked so that it sees o
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,6 +17,8 @@ from mechicl.progress import Progress
 
 TOP = 5
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+# Weak, so that a model which is no longer used leaves its memory to the next.
+_TAKES_BRANCHES: WeakKeyDictionary[LanguageModel, bool] = WeakKeyDictionary()
 
 
 class Question(NamedTuple):
@@ -92,8 +94,13 @@ def answer(model: LanguageModel, scripts: Sequence[Script]) -> list[list[Answer]
     return [[next(flat) for _ in script.questions] for script in scripts]
 
 
-@lru_cache(maxsize=1)
 def _takes_branches(model: LanguageModel) -> bool:
+    if model not in _TAKES_BRANCHES:
+        _TAKES_BRANCHES[model] = _branches_agree(model)
+    return _TAKES_BRANCHES[model]
+
+
+def _branches_agree(model: LanguageModel) -> bool:
     """Tried, not assumed: models with ALiBi or recurrence ignore or reject the mask."""
     tokens = model.ordinary_tokens[-24:].tolist()
     script = Script(tokens[:16], [Question(3, tokens[16:20]), Question(9, tokens[20:])])
@@ -147,12 +154,13 @@ def _run(model: LanguageModel, rows: list[_Row]) -> list[Answer]:
 
     # Only the scored positions reach the output layer, and the model's own last steps still apply.
     def select(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return args[0].flatten(0, 1)[None, wanted]
+        return args[0].flatten(0, 1)[None, wanted.to(args[0].device)]
 
     with model.network.get_output_embeddings().register_forward_pre_hook(select):
-        logits = model.network(**inputs, use_cache=False).logits[0].float()
+        logits = model.network(**inputs, use_cache=False).logits[0].to(model.device).float()
     hits = logits.topk(TOP).indices[slots] == targets[:, None]
     log_p = logits[slots, targets] - logits.logsumexp(-1)[slots]
+    model.require_finite(log_p, "log-probabilities")
     measures = torch.stack([hits[:, 0], hits.any(1), log_p], dim=1).cpu()
     parts = measures.split([len(read) for row in rows for read in row.reads])
     return [
