@@ -1,18 +1,19 @@
 """The heads of a pretrained language model, scored as the small models' are."""
 
 from collections.abc import Callable
+from functools import partial
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
-from mechicl.evaluation.bootstrap import mean_of
 from mechicl.language import LanguageModel
 from mechicl.probes import patterns
 from mechicl.probes.ablation import Intervention, edits_for
 from mechicl.probes.circuits import with_clear_pattern, with_controls
 from mechicl.probes.hooks import hooked, measurement
+from mechicl.probes.language_intervals import difference_columns
 from mechicl.probes.language_tasks import (
     CLASSES,
     MAX_PROMPTS,
@@ -20,7 +21,7 @@ from mechicl.probes.language_tasks import (
     synthetic_correct,
     synthetic_scripts,
 )
-from mechicl.probes.patterns import KeyMask, attention_to, score_heads
+from mechicl.probes.patterns import KeyMask, Pattern, Statistic, attention_to, score_heads
 from mechicl.probes.sites import Site
 from mechicl.seeding import Stream, generator
 
@@ -48,8 +49,14 @@ def _copies(tokens: Tensor) -> KeyMask:
 def _score(
     model: LanguageModel, keys: Callable[[Tensor], KeyMask], prompts: int, seed: int
 ) -> pd.DataFrame:
+    def checked(statistic: Statistic, pattern: Pattern) -> tuple[Tensor, Tensor]:
+        model.require_finite(pattern, "attention weights")
+        return statistic(pattern)
+
     batches = repeated_tokens(model, prompts, seed).split(_BATCH)
-    return score_heads(model, ((tokens, attention_to(keys(tokens))) for tokens in batches))
+    return score_heads(
+        model, ((tokens, partial(checked, attention_to(keys(tokens)))) for tokens in batches)
+    )
 
 
 def prefix_matching(model: LanguageModel, *, prompts: int = PROMPTS, seed: int = 0) -> pd.DataFrame:
@@ -72,10 +79,12 @@ def induction_ablation(
 ) -> pd.DataFrame:
     """Retrieval accuracy with the induction heads zeroed, and with as many others of their layers.
 
-    Only queries that have occurred before count. The interval is that of the paired change.
+    Only queries that have occurred before count. The interval is that of the paired change, over
+    prompts, for the heads that were drawn.
     """
     if examples < CLASSES:
         raise UserError(f"examples must be at least {CLASSES}, so that a word recurs.")
+    model.require_hooks("attn.hook_z", "the outputs of single heads")
     ranked = with_clear_pattern(prefix_matching(model, seed=seed + 1))
     top, controls = with_controls(ranked, model.cfg.n_heads, seed)
     if not top:
@@ -84,19 +93,19 @@ def induction_ablation(
 
     def accuracy(sites: tuple[Site, ...]) -> Tensor:
         with hooked(model, edits_for(Intervention(sites, "zero"), {})):
-            return synthetic_correct(model, scripts, classes)[:, CLASSES:].mean(1)
+            return synthetic_correct(model, scripts, classes)[:, CLASSES:]
 
     random = torch.stack([accuracy(sites) for sites in controls]).mean(0)
-    scores = torch.stack([accuracy(()), accuracy(top), random], dim=1)
+    scores = torch.stack([accuracy(()), accuracy(top), random], dim=-1)
     columns = {
         "without": ["nothing", "induction heads", "random heads"],
-        "accuracy": scores.mean(0).numpy(),
+        "accuracy": scores.mean((0, 1)).numpy(),
     }
-    table = pd.DataFrame(columns | mean_of(scores - scores[:, :1]).columns("change"))
-    spared = " ".join(str(site) for site in ranked if site not in top)
-    names = " ".join(map(str, top)) + f" (not {spared}, to leave room for the control)" * bool(
-        spared
-    )
+    table = pd.DataFrame(columns | difference_columns(scores - scores[..., :1], "change"))
+    table.loc[0, ["low", "high"]] = 0.0  # the intact model against itself
+    names = " ".join(map(str, top))
+    if spared := " ".join(str(site) for site in ranked if site not in top):
+        names += f" (not {spared}, to leave room for the control)"
     commonest = float(commonest_label_correct(classes)[:, CLASSES:].mean())
     return table.assign(
         chance=1 / CLASSES, commonest_label=commonest, heads=["", names, f"{len(top)} in each draw"]

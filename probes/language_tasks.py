@@ -13,6 +13,7 @@ from mechicl.errors import UserError
 from mechicl.evaluation.bootstrap import mean_of
 from mechicl.language import LanguageModel, Question, Script, answer
 from mechicl.language.corpus import CRITERIA, WORD_LISTS, reverse, sentences, word_pairs
+from mechicl.probes.language_intervals import best_share_columns, difference_columns, share_columns
 from mechicl.seeding import Stream, generator
 
 PROMPTS, MAX_PROMPTS, MAX_EXAMPLES = 32, 10_000, 10_000
@@ -53,11 +54,20 @@ def _answers(model: LanguageModel, scripts: Sequence[Script], lengths: int) -> T
     return torch.tensor(answer(model, scripts)).unflatten(1, (lengths, -1)).movedim(-1, 0)
 
 
-def _by_length(correct: Tensor, **columns: object) -> pd.DataFrame:
-    """`late` is the mean over the later half of the prompt."""
-    lengths = {"k": np.arange(correct.shape[1])}
-    late = mean_of(correct[:, correct.shape[1] // 2 :].mean(1)).columns("late", "late_")
-    return pd.DataFrame(columns | lengths | mean_of(correct).columns("accuracy") | late)
+def _later_half(lengths: int) -> slice:
+    return slice(lengths // 2, None)
+
+
+def _by_length(credit: Tensor, **columns: object) -> pd.DataFrame:
+    """`credit` is [prompt, k], or [prompt, mapping, k] to take the best mapping at each k.
+
+    `late` is the mean over the later half of the prompt.
+    """
+    lengths = credit.shape[-1]
+    credit = credit.reshape(len(credit), -1, lengths)
+    accuracy = best_share_columns(credit, None, "accuracy")
+    late = best_share_columns(credit, _later_half(lengths), "late", "late_")
+    return pd.DataFrame(columns | {"k": np.arange(lengths)} | accuracy | late)
 
 
 def reversed_labels(
@@ -143,14 +153,25 @@ def synthetic_words(
     """Accuracy among ten labels that a random linear map of the model's own embeddings assigns.
 
     In retrieval the same ten words repeat. Classes are not equally common, so beside chance stands
-    the accuracy of always answering the label seen most often so far.
+    the accuracy of always answering the label seen most often so far. `late_excess` is the
+    model's lead over that, on the same prompts.
     """
     tables = []
     for task in ("classification", "retrieval"):
         scripts, classes = synthetic_scripts(model, task == "retrieval", examples, prompts, seed)
-        commonest = commonest_label_correct(classes).mean(0)
-        table = _by_length(synthetic_correct(model, scripts, classes), task=task)
-        tables.append(table.assign(chance=1 / CLASSES, commonest_label=commonest.numpy()))
+        correct = synthetic_correct(model, scripts, classes)
+        commonest, later = commonest_label_correct(classes), _later_half(examples + 1)
+        late = commonest[:, later]
+        tables.append(
+            _by_length(correct, task=task).assign(
+                chance=1 / CLASSES,
+                commonest_label=commonest.mean(0).numpy(),
+                **share_columns(
+                    mean_of(late.mean(1)), late.numel(), "late_commonest", "late_commonest_"
+                ),
+                **difference_columns(correct[:, later] - late, "late_excess", "late_excess_"),
+            )
+        )
     return pd.concat(tables, ignore_index=True)
 
 
@@ -160,8 +181,8 @@ def ambiguous_sentences(
     """Whether the model finds which of three criteria its meaningless labels follow.
 
     "top-5" is the paper's measure, and "among three" picks the likeliest label. A criterion that
-    was not used is scored under its best mapping to labels, which lifts it. `chance` is the same
-    measure with the true classes shuffled between prompts.
+    was not used is scored under its best mapping to labels, which lifts it. The interval
+    allows for that. `chance` is the same measure with the true classes shuffled between prompts.
     """
     rng, tables = _rng("sentences", prompts, examples, seed), []
     drawn = [sentences(examples + 1, rng) for _ in range(prompts)]
@@ -183,20 +204,19 @@ def ambiguous_sentences(
                     [(0, 1, 2)] if index == used else list(permutations(range(3)))
                 )
                 truth = classes[..., index]
-                chance = torch.stack(
-                    [best_mapping(credit, truth[order], mappings) for order in shuffles]
-                )
+                shuffled = (under_mappings(credit, truth[order], mappings) for order in shuffles)
+                chance = torch.stack([each.mean(0).amax(0) for each in shuffled])
                 table = _by_length(
-                    best_mapping(credit, truth, mappings),
+                    under_mappings(credit, truth, mappings),
                     used=criterion,
                     scored=scored,
                     measure=measure,
                 )
-                tables.append(table.assign(chance=chance.mean((0, 1)).numpy()))
+                tables.append(table.assign(chance=chance.mean(0).numpy()))
     return pd.concat(tables, ignore_index=True)
 
 
-def best_mapping(credit: Tensor, classes: Tensor, mappings: Tensor) -> Tensor:
-    """[prompt, k] credit for the true class, under the mapping to labels that is best at each k."""
-    earned = credit.expand(len(mappings), -1, -1, -1).gather(-1, mappings[:, classes, None])[..., 0]
-    return earned.take_along_dim(earned.mean(1, keepdim=True).argmax(0, keepdim=True), dim=0)[0]
+def under_mappings(credit: Tensor, classes: Tensor, mappings: Tensor) -> Tensor:
+    """[prompt, mapping, k] credit for the true class, under each mapping of classes to labels."""
+    earned = credit.expand(len(mappings), -1, -1, -1).gather(-1, mappings[:, classes, None])
+    return earned[..., 0].transpose(0, 1)

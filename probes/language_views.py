@@ -47,7 +47,9 @@ def synthetic_findings(table: pd.DataFrame) -> Iterator[str]:
     for task, row in _late(table).groupby("task").mean().iterrows():
         yield (
             f"On {task}, later accuracy is {row['accuracy']:.2f}. Chance is {row['chance']:.2f}, "
-            f"and the commonest label scores {row['commonest_label']:.2f}."
+            f"and the commonest label scores {row['commonest_label']:.2f}. The model's excess "
+            f"over that is {row['late_excess']:+.2f} [{row['late_excess_low']:+.2f}, "
+            f"{row['late_excess_high']:+.2f}]."
         )
 
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 from collections import Counter
-from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
 from mechicl.probes import language_heads, language_tasks
 from mechicl.probes.ablation import Intervention, edits_for
 from mechicl.probes.hooks import hooked
-from mechicl.probes.language_tasks import best_mapping, few_shot
+from mechicl.probes.language_tasks import few_shot
 from mechicl.probes.sites import head_site
 
 PAIRS = [("summer", "été"), ("hot", "cold"), ("Saudi Arabia", "Addis Ababa"), ("egg", "œuf")]
@@ -105,14 +104,6 @@ def test_synthetic_labels_are_a_function_of_the_word(tiny_language_model):
     assert script.tokens[1:] == 3 * script.tokens[1:21]
     asked = [script.questions[10 * k + c] for k, c in enumerate(classes[0])]
     assert all([script.tokens[prefix]] == tokens for prefix, tokens in asked)
-
-
-def test_the_best_mapping_undoes_a_renaming_and_lifts_chance():
-    rng = torch.Generator().manual_seed(0)
-    classes, noise = torch.randint(3, (2, 12, 200), generator=rng)
-    mappings = torch.tensor(list(permutations(range(3))))
-    assert best_mapping(torch.eye(3)[(classes + 1) % 3], classes, mappings).mean() == 1
-    assert 0.45 < best_mapping(torch.eye(3)[noise], classes, mappings).mean() < 0.55
 
 
 def test_bundled_data():

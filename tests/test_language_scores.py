@@ -1,0 +1,99 @@
+"""The language probes' numbers, on planted answers whose true accuracy is known."""
+
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+
+from mechicl import LanguageModel
+from mechicl.language import Answer
+from mechicl.probes import language_tasks
+from mechicl.probes.language_intervals import difference_columns
+from mechicl.probes.language_tasks import _by_length, under_mappings
+
+MAPPINGS = torch.tensor(list(permutations(range(3))))
+TRIALS, PROMPTS, LENGTHS = 100, 16, 20
+
+
+def coverage(tables, truth, prefix=""):
+    low, high = (np.hstack([t[prefix + end] for t in tables]) for end in ("low", "high"))
+    return ((low <= truth) & (truth <= high)).mean()
+
+
+@pytest.mark.parametrize("truth", [0.002, 0.03, 0.4, 0.97])
+def test_accuracies_cover_the_truth_near_the_ends_too(truth):
+    rng = torch.Generator().manual_seed(0)
+    correct = (torch.rand(TRIALS, PROMPTS, LENGTHS, generator=rng) < truth).float()
+    tables = [_by_length(each) for each in correct]
+    assert min(coverage(tables, truth), coverage(tables, truth, "late_")) >= 0.9
+    assert all((t["late_high"] - t["late_low"]).max() < 0.25 for t in tables)
+
+
+@pytest.mark.parametrize("skill", [0, 0.3, 1])
+def test_the_best_mapping_is_found_and_its_interval_allows_for_the_choice(skill):
+    rng = torch.Generator().manual_seed(0)
+    classes, guesses = torch.randint(3, (2, TRIALS, PROMPTS, LENGTHS), generator=rng)
+    knows = torch.rand(classes.shape, generator=rng) < skill
+    credit = torch.eye(3)[torch.where(knows, (classes + 1) % 3, guesses)]
+    tables = [
+        _by_length(under_mappings(*each, MAPPINGS)) for each in zip(credit, classes, strict=True)
+    ]
+    truth = skill + (1 - skill) / 3
+    assert min(coverage(tables, truth), coverage(tables, truth, "late_")) >= 0.9
+    assert truth <= np.mean([t["late"] for t in tables]) < truth + 0.2
+
+
+@pytest.mark.parametrize("truth", [0.004, 0.3])
+def test_a_paired_difference_covers_the_truth(truth):
+    rng = torch.Generator().manual_seed(0)
+    changes = (torch.rand(TRIALS, PROMPTS, 10, generator=rng) < truth).float()
+    assert coverage([difference_columns(each, "change") for each in changes], truth) >= 0.9
+
+
+def plant(monkeypatch, likes):
+    """A model that gives whichever answer `likes(tokens before, answer)` rates highest."""
+
+    def answer(_, scripts):
+        rated = [[likes(s.tokens[: q.prefix], q.tokens) for q in s.questions] for s in scripts]
+        return [[Answer(each, each, each) for each in script] for script in rated]
+
+    monkeypatch.setattr(language_tasks, "answer", answer)
+
+
+def test_a_model_that_gives_the_commonest_label_has_no_excess(monkeypatch, tiny_language_model):
+    plant(monkeypatch, lambda before, label: float(before[2::2].count(label[0])))
+    table = language_tasks.synthetic_words(LanguageModel(tiny_language_model), examples=30)
+    assert table["accuracy"].tolist() == pytest.approx(table["commonest_label"].tolist())
+    assert table["late"].tolist() == pytest.approx(table["late_commonest"].tolist())
+    assert table["late_excess"].eq(0).all()
+    assert table["late_excess_high"].between(0.001, 0.02).all()
+
+
+def test_a_model_that_looks_words_up_exceeds_it_on_retrieval(monkeypatch, tiny_language_model):
+    def recalls(before, label):
+        return float((before[-1], label[0]) in zip(before[1::2], before[2::2], strict=False))
+
+    plant(monkeypatch, recalls)
+    table = language_tasks.synthetic_words(LanguageModel(tiny_language_model), examples=19)
+    last = table[table["k"] == 19].set_index("task")
+    assert last.loc["retrieval", "late"] == 1
+    assert last["late_excess"].tolist() == pytest.approx(last["late"] - last["late_commonest"])
+    assert last.loc["retrieval", "late_excess_low"] > 0.5
+    assert last.loc["classification", "late_excess_low"] < 0
+
+
+def test_a_model_that_reverses_the_query_is_credited_with_that(monkeypatch, tiny_language_model):
+    model = LanguageModel(tiny_language_model)
+
+    def reverses_query(before, tokens):
+        query = model.tokenizer.decode(before).rpartition("Q: ")[2].removesuffix("\nA:")
+        return float(model.tokenizer.decode(tokens).strip() == query[::-1])
+
+    plant(monkeypatch, reverses_query)
+    table = language_tasks.reversed_labels(model, words="antonyms", examples=3, prompts=4)
+    assert table.groupby("answer", sort=False)["exact"].mean().to_dict() == {
+        "reversed target": 0,
+        "reversed query": 1,
+        "control: target, unreversed": 0,
+    }
