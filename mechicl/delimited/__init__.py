@@ -1,0 +1,3 @@
+"""CSV and its relatives, as people and spreadsheets save them."""
+
+from mechicl.delimited.sheet import Sheet, parse_sheet
