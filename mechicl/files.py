@@ -18,6 +18,8 @@ PARTIAL_SUFFIX = ".partial"
 LOCK = ".lock"
 # The workers of a command that was just killed take a moment to save and stop.
 LOCK_WAIT_SECONDS = 3
+# How a zip archive starts (.xlsx, .ods), and how an older .xls does.
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def user_path(path: str | Path) -> Path:
@@ -33,6 +35,8 @@ def read_text(path: str | Path) -> str:
         content = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+    if content.startswith(_WORKBOOK_STARTS):
+        raise UserError(f"{path} is a workbook or an archive. Save the sheet as CSV UTF-8.")
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
