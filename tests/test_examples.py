@@ -118,6 +118,7 @@ def readers_files(cli, tiny_run):
     Path("my-spec.toml").write_text(blocks(ROOT / "docs/training.md", "toml")[0])
     Path("bump.py").write_text(blocks(ROOT / "docs/extending.md", "python")[0])
     Path("points.csv").write_text("x,y\n1,2\n2,4\n3,\n")
+    Path("dive.csv").write_text("Depth (m),Pressure (kPa)\n10,201\n20,301\n50,\n")
     Path("my-pairs.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(12)))
     save_checkpoint(Path("their-run"), step=100_000)
 

@@ -84,8 +84,18 @@ def predict(
     predictor: Annotated[str, typer.Argument(metavar="PREDICTOR", help=_PREDICTOR)],
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE.csv", help="Columns x (or x1, x2, ...), y, and maybe prompt."),
+        typer.Argument(
+            metavar="FILE.csv",
+            help="Columns x (or x1, x2, ...), y, and maybe prompt. --x and --y name others.",
+        ),
     ],
+    x: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column of an input. May be repeated."),
+    ] = None,
+    y: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="The column of the label.")
+    ] = None,
     decimal: Annotated[
         str | None, typer.Option(help="The file's decimal mark, if in doubt.")
     ] = None,
@@ -99,4 +109,5 @@ def predict(
     from mechicl.evaluation.prompt_file import predict_file
     from mechicl.hardware import pick_device
 
-    show(predict_file(predictor, file, decimal, pick_device(device)), as_json, as_csv)
+    table = predict_file(predictor, file, decimal, pick_device(device), x=x, y=y)
+    show(table, as_json, as_csv)

@@ -1,7 +1,9 @@
 """Predictions for prompts in a user's CSV file."""
 
+import re
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,11 @@ import torch
 
 from mechicl.errors import UserError
 from mechicl.evaluation.predictors import PredictorLike, estimator, open_predictor
+from mechicl.evaluation.prompt_range import beyond_training
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.evaluation.scoring import predictions
 from mechicl.files import read_text
+from mechicl.model import Transformer
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.task import MAX_POINTS
@@ -23,38 +27,45 @@ def predict_file(
     path: str | Path,
     decimal: str | None = None,
     device: torch.device | str = "cpu",
+    *,
+    x: str | Sequence[str] | None = None,
+    y: str | Sequence[str] | None = None,
 ) -> pd.DataFrame:
-    """The file's rows with a `prediction`, each made from the labelled rows above it."""
-    if decimal not in (None, ".", ","):
-        raise UserError(f"The decimal mark is . or , and not {decimal!r}.")
-    table = parse_prompts(read_text(path), path, decimal)
+    """The file's rows with a `prediction`, each made from the labelled rows above it.
+
+    `x` and `y` name the columns of the inputs and the labels, in a file with names of its own.
+    """
+    table = parse_prompts(read_text(path), path, decimal, _listed(x), _listed(y))
+    outputs = _prediction_names(table.attrs["y"])
+    if taken := table.columns.intersection(outputs).tolist():
+        raise UserError(f"{path}: rename the column {taken[0]!r}, since the result has that name.")
     xs, ys = points_of(table)
     opened = open_predictor(predictor, device)
     if isinstance(opened, str):
         opened = estimator(opened, Task.parse({"dim": xs.shape[1]}))  # affine: fit an intercept
-    prompts = (
-        table.groupby("prompt", sort=False).indices
-        if "prompt" in table
-        else {"": np.arange(len(table))}
-    )
+    prompts = [np.arange(len(table))]
+    if "prompt" in table:
+        prompts = list(table.groupby("prompt", sort=False).indices.values())
     try:
-        result = _predict_rows(opened, xs, ys, list(prompts.values()))
+        result = _predict_rows(opened, xs, ys, prompts)
     except UserError as error:
         raise UserError(f"{path}, from line {table.attrs['first_line']}: {error}") from None
-    origin = getattr(opened, "origin", None)
-    if (
-        origin
-        and max(int(ys[rows[:-1], 0].isfinite().sum()) for rows in prompts.values())
-        >= origin.trained_points
-    ):
-        warnings.warn(
-            f"{path} has a prompt longer than the {origin.trained_points} "
-            "points that the model trained on.",
-            stacklevel=1,
-        )
-    for name, column in zip(table.filter(regex="^y"), result.T, strict=True):
-        table[name.replace("y", "prediction")] = column.numpy()
+    if isinstance(opened, Transformer):
+        for finding in beyond_training(opened, table, prompts):
+            warnings.warn(f"{path}: {finding}", stacklevel=1)
+    table[outputs] = result.numpy()
     return table
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _prediction_names(labels: list[str]) -> list[str]:
+    """y2 gives prediction2. Several labels with names of their own are told apart by those."""
+    if all(re.fullmatch(r"y\d*", name) for name in labels):
+        return [name.replace("y", "prediction") for name in labels]
+    return ["prediction"] if len(labels) == 1 else [f"prediction of {name}" for name in labels]
 
 
 def _predict_rows(

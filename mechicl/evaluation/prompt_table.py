@@ -3,126 +3,163 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from difflib import get_close_matches
-from math import nan
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 
-from mechicl.delimited import Sheet, parse_sheet
+from mechicl.delimited import Sheet, folded, parse_sheet, read_numbers
 from mechicl.errors import UserError
 
-_COLUMN = re.compile(r"([xy])[ _]?(\d*)")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
-_LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_INDEX_COLUMNS = ("", "#", "index", "row", "unnamed: 0", "prediction")
+_STANDARD = re.compile(r"([xy])[ _]?(\d*)")
+_NAME_THEM = "`mechicl predict` takes other names with --x and --y."
 
 
 def points_of(table: pd.DataFrame) -> tuple[torch.Tensor, torch.Tensor]:
-    xs, ys = (torch.tensor(table.filter(regex=f"^{letter}").to_numpy()) for letter in "xy")
+    xs, ys = (torch.tensor(table[table.attrs[letter]].to_numpy()) for letter in "xy")
     return xs, ys
 
 
-def parse_prompts(text: str, path: str | Path, decimal: str | None = None) -> pd.DataFrame:
-    """Columns `prompt` if the file has it, then the inputs, then the labels (NaN in a query)."""
+def parse_prompts(
+    text: str,
+    path: str | Path,
+    decimal: str | None = None,
+    x: Sequence[str] = (),
+    y: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Columns `prompt` if the file has it, then the inputs, then the labels (NaN in a query).
 
-    def is_header(cells: list[str]) -> bool:
-        return {match[1] for match in map(_COLUMN.fullmatch, cells) if match} == {"x", "y"}
-
-    sheet = parse_sheet(text, path, is_header, "the columns x (or x1, x2, ...) and y")
-    columns = _numeric_columns(sheet.header, path)
-    decimal = decimal or _decimal_mark(sheet, list(columns.values()), path)
-    cells = {name: [row[index] for _, row in sheet.rows] for name, index in columns.items()}
-    labelled = np.any([[*map(bool, cells[name])] for name in cells if name[0] == "y"], axis=0)
-    table = pd.DataFrame({name: _numbers(texts, decimal) for name, texts in cells.items()})
-    wrong = ~np.isfinite(table.to_numpy())
-    wrong[np.ix_(~labelled, table.columns.str.startswith("y"))] = False
-    for row, column in np.argwhere(wrong)[:1]:
-        name = table.columns[column]
-        problem = f"{cell!r} is not a finite number" if (cell := cells[name][row]) else "is empty"
-        hint = " For a query, leave the label empty." * (name[0] == "y")
-        raise UserError(f"{path}, line {sheet.rows[row][0]}: {name} {problem}.{hint}")
-    if "prompt" in sheet.header:
-        table.insert(0, "prompt", _prompt_names(sheet, path))
-    table.attrs["first_line"] = sheet.rows[0][0]
+    `x` and `y` name the file's own columns. The table's `attrs` give the names of its inputs under
+    "x", those of its labels under "y", and where its rows start in the file under "first_line".
+    """
+    sheet = _find_table(text, path, {"x": x, "y": y})
+    inputs, labels = _columns(sheet, "x", x), _columns(sheet, "y", y)
+    names = [name for name, _ in inputs + labels]
+    used = [column for _, column in inputs + labels]
+    for column in used:
+        if used.count(column) > 1:
+            raise UserError(f"{path}: the column {sheet.names[column]!r} is chosen twice.")
+    values = read_numbers(sheet, used, decimal)
+    missing = np.isnan(values)
+    is_query = missing[:, len(inputs) :].all(axis=1)
+    missing[is_query, len(inputs) :] = False
+    for row, column in np.argwhere(missing)[:1]:
+        raise sheet.error(row, f"{names[column]} has no value. Only a query's labels may lack one.")
+    table = pd.DataFrame(values, columns=names)
+    others = {column: name for column, name in enumerate(sheet.header) if column not in used}
+    if "prompt" in others.values():
+        table.insert(0, "prompt", _prompt_names(sheet))
+    else:
+        _refuse_other_groups(sheet, others)
+    _refuse_prompts_across_tables(sheet, table)
+    if not (x and y):
+        _warn_of_unused(sheet, others)
+    table.attrs = {
+        "x": names[: len(inputs)],
+        "y": names[len(inputs) :],
+        "first_line": sheet.rows[0][0],
+    }
     return table
 
 
-def _prompt_names(sheet: Sheet, path: str | Path) -> list[str]:
+def _find_table(text: str, path: str | Path, own: dict[str, Sequence[str]]) -> Sheet:
+    def is_header(cells: list[str]) -> bool:
+        standard = {match[1] for match in map(_STANDARD.fullmatch, cells) if match}
+        return all(
+            set(map(folded, names)) <= set(cells) if names else letter in standard
+            for letter, names in own.items()
+        )
+
+    if "prompt" in map(folded, [*own["x"], *own["y"]]):
+        raise UserError("The column prompt groups the rows, so it cannot be an input or a label.")
+    inputs = ", ".join(map(repr, own["x"])) or "x (or x1, x2, ...)"
+    labels = ", ".join(map(repr, own["y"])) or "y"
+    advice = "" if all(own.values()) else _NAME_THEM
+    return parse_sheet(text, path, is_header, f"the columns {inputs} and {labels}", advice)
+
+
+def _columns(sheet: Sheet, letter: str, own: Sequence[str]) -> list[tuple[str, int]]:
+    """The names and places of the inputs or the labels."""
+    if own:
+        return [(sheet.names[column], column) for column in map(sheet.column, own)]
+    found = sorted(
+        (int(match[2] or -1), column)
+        for column, match in enumerate(map(_STANDARD.fullmatch, sheet.header))
+        if match and match[1] == letter
+    )
+    numbers = [number for number, _ in found]
+    if numbers not in ([-1], list(range(len(found))), list(range(1, len(found) + 1))):
+        names = ", ".join(sheet.names[column] for _, column in found)
+        raise UserError(
+            f"{sheet.path} has the columns {names}. "
+            f"Use {letter}, or {letter}1, {letter}2, ... with no gap or repeat. {_NAME_THEM}"
+        )
+    return [(f"{letter}{number}" if number >= 0 else letter, column) for number, column in found]
+
+
+def _prompt_names(sheet: Sheet) -> list[str]:
     """A slip in one name would split a prompt in two, so names that nearly match are refused."""
-    index = sheet.header.index("prompt")
+    if sheet.header.count("prompt") > 1:
+        raise UserError(f"{sheet.path} has two prompt columns.")
+    cells = sheet.cells(sheet.column("prompt"))
     names: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    for line, row in sheet.rows:
-        if row[index] in names:
+    for row, cell in enumerate(cells):
+        if cell in names:
             continue
-        name = names[row[index]] = unicodedata.normalize("NFC", row[index])
+        name = names[cell] = unicodedata.normalize("NFC", cell)
         if not name:
-            raise UserError(f"{path}, line {line}: prompt is empty. Fill it in on every row.")
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            raise sheet.error(row, "prompt is empty. Fill it in on every row.")
+        visible = filter(str.isprintable, folded(unicodedata.normalize("NFKC", name)))
+        plain = "".join(visible).casefold().rstrip(".")
         if (first := spellings.setdefault(plain, name)) != name:
-            raise UserError(
-                f"{path}, line {line}: is the prompt {name!r} the same as {first!r}? "
-                "Spell them alike, or rename one."
+            raise sheet.error(
+                row,
+                f"is the prompt {name!r} the same as {first!r}? Spell them alike, or rename one.",
             )
-    return [names[row[index]] for _, row in sheet.rows]
+    return [names[cell] for cell in cells]
 
 
-def _numeric_columns(header: list[str], path: str | Path) -> dict[str, int]:
-    found: dict[str, list[tuple[int, int]]] = {"x": [], "y": []}
-    for index, name in enumerate(header):
-        if match := _COLUMN.fullmatch(name):
-            found[match[1]].append((int(match[2] or -1), index))
-        elif name == "prompt":
-            if header.count(name) > 1:
-                raise UserError(f"{path} has two prompt columns.")
-        elif get_close_matches(name, ["prompt"]):
-            raise UserError(f"{path} has a column {name!r}. If it groups the rows, name it prompt.")
-        elif name not in _INDEX_COLUMNS:
-            warnings.warn(f"{path}: the column {name!r} is not used.", stacklevel=1)
-    columns: dict[str, int] = {}
-    for letter, entries in found.items():
-        numbers = [number for number, _ in sorted(entries)]
-        if numbers not in ([-1], *(list(range(n, n + len(numbers))) for n in (0, 1))):
-            names = ", ".join(header[index] for _, index in entries)
+def _refuse_other_groups(sheet: Sheet, others: dict[int, str]) -> None:
+    """Prompts that are marked in some other way than by `prompt` would be read as one."""
+    for column, name in others.items():
+        is_misspelt = "prompt" in name or get_close_matches(name, ["prompt"], cutoff=0.82)
+        if is_misspelt or (column in sheet.index_columns and _marks_groups(sheet.cells(column))):
+            called = f" ({sheet.names[column]!r})" if name else ""
             raise UserError(
-                f"{path} has the columns {names}. "
-                f"Use {letter}, or {letter}1, {letter}2, ... with no gap or repeat."
+                f"{sheet.path}: column {column + 1}{called} seems to group the rows. "
+                "If it does, name it prompt. If not, delete it."
             )
-        columns |= {f"{letter}{n if n >= 0 else ''}": index for n, index in sorted(entries)}
-    return columns
 
 
-def _decimal_mark(sheet: Sheet, columns: list[int], path: str | Path) -> str:
-    marked = {
-        mark: [(line, row[i]) for line, row in sheet.rows for i in columns if mark in row[i]]
-        for mark in ".,"
-    }
-    if marked["."] and marked[","]:
-        (line, comma), (other, point) = marked[","][0], marked["."][0]
+def _marks_groups(labels: list[str]) -> bool:
+    """Whether each label heads one block of rows, as the outer level of a nested index does."""
+    filled = pd.Series(labels).mask(lambda cells: cells == "").ffill().dropna()
+    sizes = [len(list(block)) for _, block in groupby(filled)]
+    return len(sizes) == filled.nunique() and sum(size > 1 for size in sizes) > 1
+
+
+def _refuse_prompts_across_tables(sheet: Sheet, table: pd.DataFrame) -> None:
+    """A second header may start a new prompt or a new page, unless the prompts' names tell."""
+    if not sheet.repeats:
+        return
+    part = pd.Series(np.searchsorted(sheet.repeats, [line for line, _ in sheet.rows]))
+    first_part = part.groupby(table["prompt"]).transform("min") if "prompt" in table else part[0]
+    for later in part[part != first_part].head(1):
         raise UserError(
-            f"{path} has {comma!r} on line {line} and {point!r} on line {other}. "
-            "Use one decimal mark, and no thousands separators."
+            f"{sheet.path}, line {sheet.repeats[later - 1]}: a second header starts another table. "
+            "If the tables are separate prompts, name them apart in a column named prompt. "
+            "If not, delete that line."
         )
-    # In a file with semicolons even a point may group thousands.
-    doubtful = marked[","] or (marked["."] if sheet.delimiter == ";" else [])
-    if doubtful and all(_LIKE_THOUSANDS.fullmatch(cell) for _, cell in doubtful):
-        line, cell = doubtful[0]
-        raise UserError(
-            f"{path}, line {line}: {cell!r} may be a decimal or a number of thousands. "
-            "Give the decimal mark with --decimal, or remove the thousands separators."
-        )
-    return "," if marked[","] else "."
 
 
-def _numbers(cells: list[str], decimal: str) -> list[float]:
-    """NaN for what is not a number."""
-    marks = str.maketrans("\N{MINUS SIGN},.", "-.," if decimal == "," else "-,.")
-    texts = (
-        cells
-        if decimal == "." and all(map(str.isascii, cells))
-        else [c.translate(marks) for c in cells]
-    )
-    return [float(text) if _NUMBER.fullmatch(text) else nan for text in texts]
+def _warn_of_unused(sheet: Sheet, others: dict[int, str]) -> None:
+    for column, name in others.items():
+        if column not in sheet.index_columns and not re.fullmatch(r"prompt|prediction\d*", name):
+            warnings.warn(
+                f"{sheet.path}: the column {sheet.names[column]!r} is not used.", stacklevel=1
+            )

@@ -1,0 +1,64 @@
+"""Where a user's prompts go beyond what a model was trained on."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechicl.errors import UserError
+from mechicl.model import Transformer
+
+# The training range is that of so many prompts, or of fewer if they would hold so many numbers.
+_PROMPTS, _NUMBERS = 1024, 2**21
+# A value is far outside if it passes an end of the range by this share of the range's width.
+_MARGIN = 1 / 8
+# A large file from the training distribution itself has a few such values.
+_STRAY_SHARE = 1e-3
+# Values that all stay under this share of the training spread are lost in the model's own error.
+_TINY = 1e-2
+
+
+def beyond_training(
+    model: Transformer, table: pd.DataFrame, prompts: list[np.ndarray]
+) -> Iterator[str]:
+    """A sentence for each finding. `table` is from `parse_prompts`, and `prompts` are its rows."""
+    if not model.origin:
+        return
+    inputs, labels, task = table.attrs["x"], table.attrs["y"], model.task
+    is_labelled = table[labels[0]].notna().to_numpy()
+    if max(is_labelled[rows[:-1]].sum() for rows in prompts) >= model.origin.trained_points:
+        yield (
+            f"a prompt is longer than the {model.origin.trained_points} points "
+            f"that {model.name} trained on."
+        )
+    if table[inputs[model.origin.trained_dim :]].any(axis=None):
+        yield f"{model.name} trained on only {model.origin.trained_dim} of the {task.dim} inputs."
+    try:
+        drawn = task.prompts(min(_PROMPTS, 1 + _NUMBERS // (task.points * task.dim)))
+    except UserError:  # a run predicts without the user's class, which alone knows the range
+        return
+    trained = [(inputs, drawn.xs)]
+    if not model.architecture.normalise_labels:
+        trained.append((labels, drawn.ys))
+    for names, seen in trained:
+        finding = _outside(table[names], seen.flatten(0, 1).numpy())
+        if finding:
+            yield f"{finding} Rescale the values before you trust {model.name} on them."
+
+
+def _outside(given: pd.DataFrame, seen: Float[np.ndarray, "value column"]) -> str | None:
+    for name, low, high in zip(given, seen.min(axis=0), seen.max(axis=0), strict=True):
+        values, margin = given[name].dropna(), _MARGIN * (high - low)
+        if (~values.between(low - margin, high + margin)).mean() > _STRAY_SHARE:
+            return (
+                f"{name} runs from {values.min():g} to {values.max():g}, far outside the range "
+                f"of training, which is about {low:.3g} to {high:.3g}."
+            )
+    largest, spread = given.abs().max(axis=None), seen.std()
+    if 0 < largest < _TINY * spread:
+        return (
+            f"no value of {', '.join(given)} is larger than {largest:g}, far under the "
+            f"standard deviation in training, which is about {spread:.3g}."
+        )
+    return None
