@@ -23,7 +23,7 @@ class Theirs(torch.nn.Module):
         return (self._read_out if ys.shape[-1] == 1 else self._read_out_keep_dim)(hidden)[:, ::2]
 
 
-def configure(folder, task, arguments):
+def configure(folder, task, arguments, dims=None, **training):
     points = {"start": 5, "end": 11, "inc": 2, "interval": 2000}
     config = {
         "model": {
@@ -36,6 +36,9 @@ def configure(folder, task, arguments):
         },
         "training": {"task": task, "task_kwargs": arguments, "curriculum": {"points": points}},
     }
+    config["training"] |= training
+    if dims:
+        config["training"]["curriculum"]["dims"] = dict(zip(points, dims, strict=True))
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
 
