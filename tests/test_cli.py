@@ -1,12 +1,16 @@
 import json
+import os
 import re
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import tiny_flags
+
+from mechicl.cli import output
 
 
 def test_help_does_not_import_torch():
@@ -25,7 +29,73 @@ def test_train_prints_a_table_and_writes_a_report(cli, tmp_path):
     rows = json.loads(cli("train", *tiny_flags(**{"model.layers": 1}), "--json"))
     assert {row["predictor"] for row in rows} == {"runs/lines", "least-squares", "zero"}
     assert "Predictions for f(x) = 10x" in (tmp_path / "runs/lines/report.html").read_text()
-    assert "runs/lines" in cli("list", "runs")
+    listed = {row["name"]: row["description"] for row in json.loads(cli("list", "runs", "--json"))}
+    assert listed["runs/lines"].startswith("your run") and listed["lines"].startswith("bundled")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval lines zero --suite=sorted --prompts=4",
+        "predict lines@1400 points.csv",
+        "probe entropy lines --prompts=4",
+        "ablate lines --prompts=4 --suite=sorted --set=sites=L0H0",
+        "view lines --out=page.html",
+    ],
+)
+def test_a_bundled_model_is_told_from_the_users_own(cli, tiny_run, monkeypatch, command):
+    shutil.copytree(tiny_run.folder, "runs/lines")
+    Path("points.csv").write_text("x,y\n1,2\n")
+    notes = []
+    monkeypatch.setattr(output, "note", notes.append)
+    cli(*command.split())
+    assert (
+        notes[0] == "lines is the model bundled with mechicl. For your own run, write runs/lines."
+    )
+
+
+def test_the_note_on_bundled_models_follows_what_a_name_opens(cli, tiny_run, capsys):
+    shutil.copytree(tiny_run.folder, "lines")
+    output.note_bundled(["lines", "./lines", "retrieval", "retrieval@20", "zero"])
+    assert capsys.readouterr().err.splitlines() == [
+        "lines is your run in ./lines, and not the bundled model of that name.",
+        "retrieval is the model bundled with mechicl.",
+    ]
+
+
+def test_a_closed_pipe_ends_quietly_and_leaves_the_page(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = "-m mechicl eval zero --suite=sorted --prompts=8 --csv --out"
+    done = subprocess.run(
+        [sys.executable, *command.split(), tmp_path / "page.html"],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    os.close(writer)
+    assert done.returncode == 0 and "pipe" not in done.stderr.replace(str(tmp_path), "").lower()
+    assert "sorted" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["eval --suite=sorted", "probe entropy", "ablate --suite=sorted --set=sites=L0H0"],
+)
+def test_the_page_is_written_before_the_table_is_printed(cli, tiny_run, monkeypatch, command):
+    written = []
+    monkeypatch.setattr(output, "show", lambda *_: written.append(Path("page.html").exists()))
+    cli(*command.split(), tiny_run.folder, "--prompts=4", "--out=page.html")
+    assert written == [True]
+
+
+def test_the_table_is_printed_even_if_the_page_cannot_be_written(capsys):
+    def save(path):
+        raise OSError("The disk is full.")
+
+    with pytest.raises(OSError, match="full"), output.page_first(Path("page.html"), save):
+        print("table")
+    assert capsys.readouterr() == ("table\n", "")
 
 
 def test_eval_adds_baselines_and_draws(cli, tiny_run, tmp_path):

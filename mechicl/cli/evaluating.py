@@ -55,7 +55,7 @@ def evaluate(
     as_csv: Csv = False,
 ) -> None:
     """Score runs and estimators on identical prompts, in and out of distribution."""
-    from mechicl.cli.output import note, show
+    from mechicl.cli.output import note_bundled, page_first, show
     from mechicl.evaluation import measure
     from mechicl.evaluation.predictors import is_estimator_name, open_all, reference_task
     from mechicl.evaluation.suites import PROFILE
@@ -63,6 +63,7 @@ def evaluate(
     from mechicl.report.results import results_page, side_by_side
     from mechicl.store.specs import make_task
 
+    note_bundled(predictors)
     opened = open_all(predictors, pick_device(device))
     tested = make_task(reference_task(opened), task, given(settings))
     if baselines is None:
@@ -72,12 +73,11 @@ def evaluate(
     )
     if summary is None:
         summary = not (as_json or as_csv) or "sigma" in results.summary
-    if summary:
-        show(results.summary, as_json, as_csv, side_by_side(results.summary))
-    else:
-        show(results.by_length, as_json, as_csv)
-    if out:
-        note(f"Report: {results_page(results).save(out)}")
+    with page_first(out, lambda path: results_page(results).save(path)):
+        if summary:
+            show(results.summary, as_json, as_csv, side_by_side(results.summary))
+        else:
+            show(results.by_length, as_json, as_csv)
 
 
 def predict(
@@ -105,9 +105,10 @@ def predict(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, as by default.")] = True,
 ) -> None:
     """Predict each row of a file from the rows above it. An empty y is a query."""
-    from mechicl.cli.output import show
+    from mechicl.cli.output import note_bundled, show
     from mechicl.evaluation.prompt_file import predict_file
     from mechicl.hardware import pick_device
 
+    note_bundled([predictor])
     table = predict_file(predictor, file, decimal, pick_device(device), x=x, y=y)
     show(table, as_json, as_csv)

@@ -44,11 +44,14 @@ def list_names(
 
 
 def _runs() -> Iterator[tuple[str, str]]:
+    from mechicl.cli.output import is_bundled
     from mechicl.store.run import Run, known_runs
 
     for name in known_runs():
         try:
             run = Run(name)
-            yield name, f"{run.spec.task.describe()}; step {run.step:,} of {run.spec.steps:,}"
+            whose = "bundled with mechicl" if is_bundled(name) else "your run"
+            progress = f"step {run.step:,} of {run.spec.steps:,}"
+            yield name, f"{whose}: {run.spec.task.describe()}; {progress}"
         except UserError as error:
             yield name, str(error)

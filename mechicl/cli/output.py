@@ -1,15 +1,62 @@
 """Tables go to stdout, and everything else to stderr."""
 
+import os
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 
 from mechicl.report.tables import cell_text, to_csv, to_json
+from mechicl.store.run import BUNDLED, MANIFEST, bundled_names, find_run, split_step
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A reader that stops early, as `head` does, is no error, and the command goes on."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def note(message: str) -> None:
     if message:
-        print(message, file=sys.stderr)
+        _write(sys.stderr, f"{message}\n")
+
+
+def note_bundled(names: Iterable[str]) -> None:
+    """Say which model is meant, wherever a name is that of a bundled one."""
+    for name in dict.fromkeys(str(split_step(name)[0]) for name in names):
+        if name not in bundled_names():
+            continue
+        own = Path("runs", name)
+        if not is_bundled(name):
+            note(f"{name} is your run in ./{name}, and not the bundled model of that name.")
+        elif (own / MANIFEST).exists():
+            note(f"{name} is the model bundled with mechicl. For your own run, write {own}.")
+        else:
+            note(f"{name} is the model bundled with mechicl.")
+
+
+def is_bundled(name: str) -> bool:
+    return find_run(name).parent == BUNDLED
+
+
+@contextmanager
+def page_first(out: Path | None, save: Callable[[Path], Path]) -> Iterator[None]:
+    """Write the page before the block prints, so that it never waits on a pipe's reader.
+
+    The block runs even if the page cannot be written, so that the results are not lost.
+    """
+    try:
+        saved = save(out) if out else None
+    finally:
+        yield
+    if saved:
+        note(f"Report: {saved}")
 
 
 def show(
@@ -17,15 +64,19 @@ def show(
 ) -> None:
     """`readable` is a shorter form of the table, for people."""
     if as_json:
-        print(to_json(table))
+        text = f"{to_json(table)}\n"
     elif as_csv:
-        print(to_csv(table), end="")
+        text = to_csv(table)
     else:
-        table = table if readable is None else readable
-        columns = []
-        for name, values in table.items():
-            cells = [str(name), *map(cell_text, values)]
-            align = str.rjust if pd.api.types.is_numeric_dtype(values) else str.ljust
-            width = max(map(len, cells))
-            columns.append([align(cell, width) for cell in cells])
-        print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
+        text = _aligned(table if readable is None else readable)
+    _write(sys.stdout, text)
+
+
+def _aligned(table: pd.DataFrame) -> str:
+    columns = []
+    for name, values in table.items():
+        cells = [str(name), *map(cell_text, values)]
+        align = str.rjust if pd.api.types.is_numeric_dtype(values) else str.ljust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    return "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))

@@ -29,10 +29,11 @@ def probe(
 ) -> None:
     """Run one probe. --set gives its own options, and task.* keys that shift the task."""
     from mechicl import probes
-    from mechicl.cli.output import note, show
+    from mechicl.cli.output import note, note_bundled, page_first, show
     from mechicl.hardware import pick_device
 
     options = given(settings, prompts=prompts, seed=seed)
+    note_bundled([model])
     result = probes.probe(
         name,
         model,
@@ -42,10 +43,9 @@ def probe(
         snapshots=snapshots,
         companions=bool(out) or not (as_json or as_csv),
     )
-    show(result.table, as_json, as_csv)
-    note("\n".join(result.findings))
-    if out:
-        note(f"Report: {result.save(out)}")
+    with page_first(out, result.save):
+        show(result.table, as_json, as_csv)
+        note("\n".join(result.findings))
 
 
 def ablate(
@@ -69,17 +69,17 @@ def ablate(
     as_csv: Csv = False,
 ) -> None:
     """Ablate attention, MLPs and heads, and write a report. --set changes keys of the plan."""
-    from mechicl.cli.output import note, show
+    from mechicl.cli.output import note, note_bundled, page_first, show
     from mechicl.hardware import pick_device
     from mechicl.probes import Plan, ablation_report
 
     chosen = Plan.read(plan) if plan else Plan()
     chosen = chosen.replace(**given(settings, prompts=prompts, seed=seed, tests=suite or None))
     chosen = chosen.replace(runs=(*(runs or ()), *chosen.runs))
+    note_bundled([*chosen.runs, *chosen.beside])
     report = ablation_report(plan=chosen, device=pick_device(device))
     rows = ["run", "test", "site", "intact"]
     wide = report.table.pivot_table("error", rows, "replacement", sort=False).add_prefix("with ")
-    show(report.table, as_json, as_csv, wide.reset_index())
-    note("\n".join(report.page.findings))
-    if out:
-        note(f"Report: {report.save(out)}")
+    with page_first(out, report.save):
+        show(report.table, as_json, as_csv, wide.reset_index())
+        note("\n".join(report.page.findings))

@@ -23,7 +23,7 @@ def view(
     plugins: Plugins = None,
 ) -> None:
     """Explore attention in the browser, or with --out write one page to share."""
-    from mechicl.cli.output import note
+    from mechicl.cli.output import note, note_bundled
     from mechicl.hardware import pick_device
     from mechicl.language import PREFIX, LanguageModel
     from mechicl.store.run import load, split_step
@@ -36,6 +36,7 @@ def view(
         raise UserError("--port is for the live explorer, and --out for a page. Choose one.")
     if out and len(runs) > 1:
         raise UserError("A page shows one run. Leave out --out to compare two.")
+    note_bundled(runs)
     if out:
         model = LanguageModel(runs[0], where) if is_language else load(runs[0], device=where)
         note(f"Page: {attention_page(model, text or (), seed).save(out)}")
