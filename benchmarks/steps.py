@@ -12,9 +12,9 @@ import torch
 import mechicl
 from benchmarks.gpt2_peer import Peer
 from benchmarks.timing import Row, seconds
-from mechicl.hardware import pick_device
-from mechicl.training import Trainer
-from mechicl.training.stack import Stack
+from mechicl.hardware import keep_freed_memory, pick_device
+from mechicl.training import RunSpec, Trainer
+from mechicl.training.acceleration import choose_update
 from mechicl.training.trainer import training_flops
 
 DEVICE = pick_device()
@@ -34,6 +34,20 @@ def matmul_rate() -> float:
     return 2 * size**3 / per_call(lambda: matrix @ matrix, 3)
 
 
+def _own_step(specs: list[RunSpec]) -> Callable[[], None]:
+    """The step that `mechicl train` or `mechicl sweep` would take."""
+    keep_freed_memory()
+    trainers = [Trainer(spec, DEVICE) for spec in specs]
+    update, _ = choose_update(trainers)
+
+    def step() -> None:
+        update()
+        for trainer in trainers:
+            trainer.count_step()
+
+    return step
+
+
 def _peer_step(preset: str, calls: int) -> float:
     return per_call(Peer(mechicl.make_spec(preset, _WHOLE_TASK), DEVICE.type).step, calls)
 
@@ -48,7 +62,7 @@ def steps(_: Path) -> Iterator[Row]:
     for preset, calls, rounds in (("lines", 10, 7), ("paper-linear", 1, 2)):
         spec = mechicl.make_spec(preset, _WHOLE_TASK)
         work = f"{DEVICE.type} step, {spec.model.layers} x {spec.model.width}, batch 64"
-        own = partial(per_call, Trainer(spec, DEVICE).advance, calls)
+        own = partial(per_call, _own_step([spec]), calls)
         here = partial(_peer_step, preset, calls)
         if ON_GPU:
             peer = Peer(spec, "cuda")
@@ -72,8 +86,7 @@ def _run_in(pool: ProcessPoolExecutor, work: Callable[[], float]) -> float:
 
 def stack(_: Path) -> Iterator[Row]:
     specs = [mechicl.make_spec("lines", {"seed": seed}) for seed in range(32 if ON_GPU else 4)]
-    alone = per_call(Trainer(specs[0], DEVICE).advance, 5)
-    members = Stack([Trainer(spec, DEVICE) for spec in specs])
-    together = per_call(lambda: [members.update(), *map(Trainer.count_step, members.trainers)], 2)
+    alone = per_call(_own_step(specs[:1]), 5)
+    together = per_call(_own_step(specs), 2)
     work = f"{DEVICE.type} step of {len(specs)} stacked models"
     yield Row(work, together, len(specs) * alone, "8x" * ON_GPU, "peer: our own, one at a time")

@@ -1,10 +1,12 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log or a notebook."""
 
 import multiprocessing
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from math import inf
 from typing import Self, TypeVar
 
 from rich import progress as bars
@@ -58,6 +60,28 @@ class Progress(ExitStack):
         for done, item in enumerate(items, 1):
             yield item
             self.update(done)
+
+
+@contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """Count the seconds of one long call, which cannot report on itself."""
+    began, over = time.monotonic(), threading.Event()
+    with Progress("Waiting", 1) as own:
+        shown = own.outer or own
+
+        def tick() -> None:
+            while not over.wait(1):
+                shown.update(shown.done, f"{title}, {time.monotonic() - began:.0f} s so far")
+
+        shown.last_line = -inf  # a log gets a line at once
+        shown.update(shown.done, title)
+        clock = threading.Thread(target=tick, daemon=True)
+        clock.start()
+        try:
+            yield
+        finally:
+            over.set()
+            clock.join()
 
 
 def tracked(title: str, items: Sequence[T]) -> Iterator[T]:

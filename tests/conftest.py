@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+from simulated_cuda import simulated_cuda
 
 from mechicl.cli import main
 from mechicl.model import Architecture, Transformer
@@ -28,6 +29,25 @@ def tiny_flags(**changes):
 @pytest.fixture
 def model():
     return random_model()
+
+
+@pytest.fixture
+def simulated():
+    with simulated_cuda():
+        yield torch.device("cuda")
+
+
+@pytest.fixture
+def cuda(request):
+    """The machine's card, or else a simulated one."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return request.getfixturevalue("simulated")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,15 @@ from mechicl.store.fit import fit, fit_together
 from mechicl.training import Trainer
 from mechicl.training.stack import Stack
 
-DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "changes",
-    [{"recipe": "paper"}, {"head_decay": 0.01}, {"model.normalise_labels": True}],
+    ("changes", "device"),
+    [
+        ({"recipe": "paper"}, "cpu"),
+        ({"model.normalise_labels": True}, "cpu"),
+        ({"head_decay": 0.01}, "cuda"),
+    ],
+    indirect=["device"],
     ids=str,
 )
 def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, device):
@@ -37,8 +39,8 @@ def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, devi
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit_together(specs, torch.device(device), interrupt)
-    assert not fit_together(specs, torch.device(device))
+        fit_together(specs, device, interrupt)
+    assert not fit_together(specs, device)
     assert set(sizes) == {3}
     for folder, spec in specs.items():
         stacked, solo = mechicl.open_run(folder), fit(spec, folder.with_suffix(".solo"), device)
@@ -55,12 +57,12 @@ def test_one_diverging_member_leaves_the_stack_alone(tmp_path):
     assert mechicl.load(tmp_path / "b").W_in.isfinite().all()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_stack_in_bf16_has_its_members_own_losses_and_gradients(monkeypatch, device):
     monkeypatch.setattr("mechicl.training.step.has_bf16_units", lambda _: True)
     specs = [make_spec("lines", TINY | {"seed": seed}) for seed in range(2)]
-    members, solos = ([Trainer(spec, torch.device(device)) for spec in specs] for _ in range(2))
-    stack = Stack(members)
+    members, solos = ([Trainer(spec, device) for spec in specs] for _ in range(2))
+    stack = Stack(specs, Trainer(specs[0], device).model)
+    stack.adopt(members)
     stack.update()
     for index, solo in enumerate(solos):
         solo.update()

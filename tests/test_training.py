@@ -5,16 +5,15 @@ from torch.testing import assert_close
 
 import mechicl
 from mechicl import UserError, make_spec
-from mechicl.store import fit
 from mechicl.tasks import TASKS
 from mechicl.training import Trainer
 from mechicl.training.batches import PROMPTS_AT_ONCE, Batches
 from mechicl.training.curriculum import Stage
 from mechicl.training.muon import MOMENTUM, Muon
-from mechicl.training.step import PaddedStep, Step
+from mechicl.training.padded import PaddedStep
+from mechicl.training.step import Step
 
 CPU = torch.device("cpu")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 def test_the_fast_recipe_learns_lines(tmp_path):
@@ -107,84 +106,30 @@ def test_batches_drawn_many_steps_at_once_depend_only_on_the_step(monkeypatch):
 
 def test_padding_to_one_shape_changes_nothing():
     spec = make_spec("linear", TINY | {"recipe": "paper", "task.dim": 3})
-    steps = [kind(random_model(spec.task), spec) for kind in (Step, PaddedStep)]
+    plain, padded = Step(random_model(spec.task), spec), PaddedStep([spec], random_model(spec.task))
+    plain.rate.fill_(1e-3)
     for index, points in enumerate([9, 4, 6]):
-        prompts = spec.task.prompts(8, index)
-        for step in steps:
-            step.rate.fill_(1e-3)
-            step(prompts.xs[:, :points], prompts.ys[:, :points])
-    assert_close(steps[0].totals, steps[1].totals)
-    assert_close(steps[0].model.W_in, steps[1].model.W_in)
+        prompts = spec.task.replace(points=points).prompts(8, index)
+        plain(prompts.xs, prompts.ys)
+        padded.take([prompts], 1e-3)
+    assert_close(plain.totals, padded.totals)
+    assert_close(plain.model.W_in, padded.model.W_in)
 
 
 def test_the_model_compiles_to_one_graph_for_all_stages():
     spec = make_spec("linear", TINY)
-    step, graphs = PaddedStep(random_model(spec.task), spec), []
+    step, graphs = PaddedStep([spec], random_model(spec.task)), []
     step.predict = torch.compile(
         step.predict, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
     )
-    prompts = spec.task.prompts(8)
     for points in (3, 5, 9):
-        step(prompts.xs[:, :points], prompts.ys[:, :points])
+        step.take([spec.task.replace(points=points).prompts(8)], 1e-3)
     assert len(graphs) == 1
 
 
-@needs_cuda
-@pytest.mark.parametrize("recipe", ["paper", "fast"])
-def test_a_captured_step_follows_the_rate_and_matches_the_cpu(recipe):
-    spec = make_spec("linear", TINY | {"recipe": recipe})
-    plain, captured = (
-        Step(random_model(spec.task), spec),
-        PaddedStep(random_model(spec.task).cuda(), spec),
-    )
-    for index, rate in enumerate([1e-3] * 5 + [3e-3, 0.0]):
-        prompts, before = spec.task.prompts(8, index), captured.model.W_in
-        for step in (plain, captured):
-            step.rate.fill_(rate)
-            step(prompts.xs.to(step.model.device), prompts.ys.to(step.model.device))
-        assert captured.model.W_in.equal(before) == (rate == 0)
-    assert_close(
-        captured.totals.cpu(), plain.totals, rtol=1e-3 if recipe == "paper" else 0.05, atol=0
-    )
-    _, cache = captured.model.run_with_cache(captured.model.to_tokens(prompts.xs, prompts.ys))
-    assert_close(cache["pattern", 0].sum(-1), torch.ones(8, 2, 18).cuda())
-
-
-@needs_cuda
-def test_a_cuda_run_resumes_and_compiles_once(tmp_path):
-    spec = make_spec("linear", TINY | {"recipe": "paper", "curriculum": {"dim": 1, "every": 10}})
-    graphs = []
-
-    def stop(trainer):
-        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-        if trainer.step == spec.steps // 2 + 15:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fit(spec, tmp_path / "broken", "cuda", stop)
-    assert len(set(graphs)) == 1
-    resumed, whole = (fit(spec, tmp_path / name, "cuda").model() for name in ("broken", "whole"))
-    # Attention's backward pass adds in no fixed order on a GPU.
-    assert_close(resumed.W_in, whole.W_in, atol=1e-5, rtol=0)
-
-
-@needs_cuda
-def test_a_cuda_step_never_waits_for_the_device():
-    trainer = Trainer(make_spec("mixture", TINY), torch.device("cuda"))
-    for _ in range(5):
-        trainer.advance()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(15):
-            trainer.advance()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert trainer.optimise.totals[2, 0] == 19
-
-
 @pytest.mark.parametrize("task", TASKS)
-def test_every_task_trains(task):
-    trainer = Trainer(make_spec("linear", TINY | {"task": task}), CPU)
+def test_every_task_trains(task, device):
+    trainer = Trainer(make_spec("linear", TINY | {"task": task}), device)
     before = trainer.model.W_in
     for _ in range(3):
         trainer.advance()

@@ -16,12 +16,13 @@ import torch
 
 from mechicl.errors import UserError
 from mechicl.files import user_path
-from mechicl.hardware import pick_device
+from mechicl.hardware import free_memory, pick_device
 from mechicl.store.run import MANIFEST, Run, checkpoint_file, open_run, snapshot_file
 from mechicl.store.writer import Writer, environment, new_record, remove_superseded, sole_writer
 from mechicl.training import Diverged, RunSpec, Trainer
-from mechicl.training.stack import Stack, stack_key
-from mechicl.training.trainer import require_training_memory
+from mechicl.training.acceleration import CaptureFailed, choose_update
+from mechicl.training.stack import stack_key
+from mechicl.training.trainer import require_training_memory, training_bytes
 
 CHECKPOINT_SECONDS = 30
 
@@ -60,12 +61,16 @@ def fit_together(
     with ExitStack() as claims:
         for folder, spec in specs.items():
             try:
-                if job := _start(spec, folder, device, claims, eager):
+                if job := _start(spec, folder, device, claims):
                     stacks[stack_key(spec), job.trainer.step].append(job)
             except UserError as error:
                 failures[folder] = error
         for jobs in stacks.values():
-            failures |= _run_to_end(jobs, on_step, eager)
+            # One share is left over, for the plain step that a stack is checked against.
+            size = max(1, free_memory(device) // training_bytes(jobs[0].trainer.spec) - 1)
+            while jobs:
+                failures |= _run_to_end(jobs[:size], on_step, eager)
+                del jobs[:size]  # their trainers keep the stack's memory
     return failures
 
 
@@ -90,9 +95,7 @@ class _Job:
         )
 
 
-def _start(
-    spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack, eager: bool
-) -> _Job | None:
+def _start(spec: RunSpec, folder: Path, device: torch.device, claims: ExitStack) -> _Job | None:
     """A trainer where the folder left off, or None if the run is finished."""
     if (run := existing_run(spec, folder)) and run.finished:
         remove_leftovers(run)
@@ -120,7 +123,7 @@ def _start(
             "weights": parent.record["files"][snapshot_file(parent.step)],
             "trained_points": parent.record["trained_points"][str(parent.step)],
         }
-    trainer = Trainer(spec, device, record["first_batch"], eager)
+    trainer = Trainer(spec, device, record["first_batch"])
     if run and record["files"]:
         trainer.restore(run.tensors(checkpoint_file(run.step)), run.step, run.metric_rows())
     elif parent:
@@ -200,11 +203,13 @@ def _run_to_end(jobs: list[_Job], on_step: OnStep, eager: bool) -> dict[Path, Us
     spec, step = jobs[0].trainer.spec, jobs[0].trainer.step
     snapshots = snapshot_steps(spec)
     failures: dict[Path, UserError] = {}
-    update = (
-        jobs[0].trainer.update
-        if len(jobs) == 1
-        else Stack([job.trainer for job in jobs], eager).update
-    )
+    try:
+        # Signals are not yet held back, so Ctrl-C stops a compilation at once.
+        update, acceleration = choose_update([job.trainer for job in jobs], eager)
+    except CaptureFailed as error:
+        return {job.writer.folder: error for job in jobs}
+    for job in jobs:
+        job.writer.record["environments"][-1]["acceleration"] = acceleration
 
     def each_job(action: Callable[[_Job], None]) -> None:
         for job in jobs.copy():

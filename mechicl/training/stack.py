@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mechicl.model import Transformer
 from mechicl.model.tokens import X_TOKENS
+from mechicl.training.padded import PaddedStep
 from mechicl.training.spec import RunSpec
-from mechicl.training.step import GRADIENT_LIMIT, PaddedStep
-from mechicl.training.trainer import Trainer
+from mechicl.training.step import GRADIENT_LIMIT
 
 
 def stack_key(spec: RunSpec) -> object:
@@ -21,24 +22,21 @@ def stack_key(spec: RunSpec) -> object:
 
 
 class Stack(PaddedStep):
-    """Each trainer's state becomes a view of the stack's, so it logs and saves as if alone."""
+    """Weights, buffers and the optimisers' state have a first axis that counts the members."""
 
-    def __init__(self, trainers: Sequence[Trainer], eager: bool = False) -> None:
-        self.trainers, first = trainers, trainers[0]
+    def __init__(self, specs: Sequence[RunSpec], model: Transformer) -> None:
         weights = {
-            name: weight.new_empty(len(trainers), *weight.shape).requires_grad_()
-            for name, weight in first.optimise.weights.items()
+            name: weight.detach().expand(len(specs), *weight.shape).clone().requires_grad_()
+            for name, weight in model.named_parameters()
         }
-        super().__init__(first.model, first.spec, weights, eager)
-        for index, trainer in enumerate(trainers):
-            own = trainer.optimise.state()
-            own |= {f"model.{name}": weight for name, weight in trainer.optimise.weights.items()}
-            for name, stacked in self.state().items():
-                # Adam's step count is shared, and Muon's first axis counts matrices.
-                view = (
-                    stacked.select(int(name.startswith("muon")), index) if stacked.ndim else stacked
-                )
-                own[name].data = view.copy_(own[name].detach())
+        super().__init__(specs, model, weights)
+
+    def share(self, member: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Adam's step count is common to all, and Muon's first axis counts matrices.
+        return {
+            name: tensor.select(int(name.startswith("muon")), member) if tensor.ndim else tensor
+            for name, tensor in tensors.items()
+        }
 
     def predict(self, tokens: Tensor) -> Tensor:
         def one(weights: dict[str, Tensor], own: Tensor) -> Tensor:
@@ -56,10 +54,3 @@ class Stack(PaddedStep):
         factors = (GRADIENT_LIMIT / (norms + 1e-6)).clamp(max=1)
         for gradient in gradients:
             gradient.movedim(0, -1).mul_(factors)
-
-    def update(self) -> None:
-        # A member that diverged stops counting steps, and its slice is ignored from then on.
-        self.rate.fill_(max(self.trainers, key=lambda trainer: trainer.step).rate)
-        batches = [trainer.batch() for trainer in self.trainers]
-        self.load([(batch.xs, batch.ys) for batch in batches])
-        self.run()

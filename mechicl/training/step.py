@@ -1,10 +1,4 @@
-"""One optimisation step: eager on a CPU, compiled and captured as a graph on CUDA."""
-
-import gc
-import os
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
-from shutil import which
+"""One plain optimisation step."""
 
 import torch
 from jaxtyping import Float
@@ -28,14 +22,18 @@ class Step:
     """
 
     def __init__(
-        self, model: Transformer, spec: RunSpec, weights: dict[str, Tensor] | None = None
+        self,
+        model: Transformer,
+        spec: RunSpec,
+        weights: dict[str, Tensor] | None = None,
+        float32: bool = False,
     ) -> None:
         self.model, self.head_decay = model, spec.head_decay
         self.recipe = recipe = RECIPES[spec.recipe]
         self.weights: dict[str, Tensor] = weights or dict(model.named_parameters())
         self.members = self.weights["embed.b_E"].shape[:-1]
         device, points = model.device, model.task.points
-        self.bf16 = recipe.tuned and has_bf16_units(device)
+        self.bf16 = recipe.tuned and has_bf16_units(device) and not float32
         self.rate = torch.zeros((), device=device)
         self.position_weights = torch.ones(*self.members, points, device=device)
         self.active = torch.ones(*self.members, points, device=device)
@@ -53,18 +51,19 @@ class Step:
             lr=self.rate,
             betas=(0.9, 0.99 if recipe.tuned else 0.999),
             fused=True,
-            capturable=device.type == "cuda",
         )
         for weight in self.adam_weights.values():
             moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
             self.adam.state[weight] = moments | {"step": torch.zeros((), device=device)}
 
     def __call__(self, xs: Inputs, ys: Labels) -> None:
-        self.optimise(xs, ys)
+        self.differentiate(xs, ys)
+        self.descend()
 
     @torch.enable_grad()
     @full_precision()
-    def optimise(self, xs: Tensor, ys: Tensor) -> None:
+    def differentiate(self, xs: Inputs, ys: Labels) -> None:
+        """Add the batch's errors to the totals, and leave each weight its clipped gradient."""
         for weight in self.weights.values():
             weight.grad = None
         points = xs.shape[-2]
@@ -76,6 +75,9 @@ class Step:
         self.totals[..., :points] += measures * active[..., None, :]
         if self.recipe.tuned:
             self.clip()
+
+    @full_precision()
+    def descend(self) -> None:
         self.adam.step()
         self.muon.step(self.rate)
         if self.head_decay:
@@ -107,75 +109,3 @@ class Step:
         for name, weight in self.adam_weights.items():
             state |= {f"adam.{name}.{key}": value for key, value in self.adam.state[weight].items()}
         return state | {"position_weights": self.position_weights, "totals": self.totals}
-
-
-class PaddedStep(Step):
-    """A step on buffers of one shape, so that one CUDA graph serves every stage of a curriculum."""
-
-    def __init__(
-        self,
-        model: Transformer,
-        spec: RunSpec,
-        weights: dict[str, Tensor] | None = None,
-        eager: bool = False,
-    ) -> None:
-        super().__init__(model, spec, weights)
-        shape = (*self.members, spec.batch_size, spec.task.points)
-        self.xs = torch.zeros(*shape, spec.task.dim, device=model.device)
-        self.ys = torch.zeros(*shape, spec.task.y_dim, device=model.device)
-        self.lengths: list[int] = []
-        self.targets: list[Tensor] = []
-        self.run: Callable[[], None] = lambda: self.optimise(self.xs, self.ys)
-        if model.device.type == "cuda" and not eager:
-            self.run = Graph(self.run, model.device)
-            # Without Triton, or the C compiler that it needs, the eager kernels are captured.
-            if find_spec("triton") and any(map(which, (os.environ.get("CC", "gcc"), "clang"))):
-                self.predict = torch.compile(self.predict, dynamic=False)  # type: ignore[method-assign]
-
-    def load(self, batches: Sequence[tuple[Inputs, Labels]]) -> None:
-        """A batch for each member. Short prompts leave old points, which the loss masks out."""
-        lengths = [xs.shape[1] for xs, _ in batches]
-        if lengths != self.lengths:
-            self.lengths, self.targets = lengths, []
-            xs, ys = (buffer.view(-1, *buffer.shape[-3:]) for buffer in (self.xs, self.ys))
-            for index, points in enumerate(lengths):
-                self.targets += [xs[index, :, :points], ys[index, :, :points]]
-                self.active.view(len(lengths), -1)[index].fill_(0)[:points].fill_(1)
-        torch._foreach_copy_(self.targets, [part for batch in batches for part in batch])
-
-    def __call__(self, xs: Inputs, ys: Labels) -> None:
-        self.load([(xs, ys)])
-        self.run()
-
-
-class Graph:
-    """Calls `work` a few times, so that compilation is over, then replays it as a CUDA graph."""
-
-    EAGER_CALLS = 3
-
-    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
-        self.work, self.device, self.calls = work, device, 0
-        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
-
-    def __call__(self) -> None:
-        self.calls += 1
-        with torch.cuda.device(self.device):
-            if self.calls <= self.EAGER_CALLS:
-                self.stream.wait_stream(torch.cuda.current_stream())
-                # Each shape that this process trains counts as a recompilation.
-                with (
-                    torch.cuda.stream(self.stream),
-                    torch._dynamo.config.patch(recompile_limit=256),
-                ):
-                    self.work()
-                torch.cuda.current_stream().wait_stream(self.stream)
-                return
-            if self.calls == self.EAGER_CALLS + 1:
-                gc.collect()  # freeing an earlier run's graph in mid-capture would be an error
-                with torch.cuda.graph(self.graph, stream=self.stream):
-                    self.work()
-            self.graph.replay()
-
-
-def make_step(model: Transformer, spec: RunSpec, eager: bool = False) -> Step:
-    return (PaddedStep if model.device.type == "cuda" and not eager else Step)(model, spec)

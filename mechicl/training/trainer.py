@@ -14,7 +14,7 @@ from mechicl.training.batches import Batches
 from mechicl.training.curriculum import Stage
 from mechicl.training.recipes import RECIPES
 from mechicl.training.spec import RunSpec
-from mechicl.training.step import make_step
+from mechicl.training.step import Step
 
 # A loss this many times the first step's and the zero predictor's has diverged, finite or not.
 BLOW_UP = 1e4
@@ -30,31 +30,35 @@ def training_flops(spec: RunSpec) -> float:
     return 6.0 * spec.steps * spec.batch_size * tokens * (shape.block_weights() + attention)
 
 
-def require_training_memory(spec: RunSpec, device: torch.device) -> None:
+def training_bytes(spec: RunSpec) -> int:
     model = spec.model
     # Weights, gradients, two moments and a checkpoint's copy; then what backward keeps.
     tables = model.width * 2 * (model.capacity(spec.task) + spec.task.dim)
     numbers = 6 * (model.block_weights() + tables)
     numbers += spec.batch_size * model.layers * model.activations(spec.task.points)
+    return 4 * numbers
+
+
+def require_training_memory(spec: RunSpec, device: torch.device) -> None:
     advice = "Lower model.width, model.layers, batch_size or task.points."
-    require_memory(4 * numbers, device, "Training this model", advice)
+    require_memory(training_bytes(spec), device, "Training this model", advice)
+
+
+def initial_model(spec: RunSpec) -> Transformer:
+    model = Transformer(spec.model, spec.task)
+    return initialise(model, spec.seed, gpt2=not RECIPES[spec.recipe].tuned)
 
 
 class Trainer:
     """`first_batch` is where in the seed's data stream step 0 reads."""
 
-    def __init__(
-        self, spec: RunSpec, device: torch.device, first_batch: int = 0, eager: bool = False
-    ) -> None:
+    def __init__(self, spec: RunSpec, device: torch.device, first_batch: int = 0) -> None:
         require_training_memory(spec, device)
         self.spec = spec
         self.recipe = RECIPES[spec.recipe]
-        model = initialise(
-            Transformer(spec.model, spec.task), spec.seed, gpt2=not self.recipe.tuned
-        )
-        self.model = model.to(device)
+        self.model = initial_model(spec).to(device)
         self.batches = Batches(spec, device, first_batch)
-        self.optimise = make_step(self.model, spec, eager)
+        self.optimise = Step(self.model, spec)
         self.step = self.promotions = self.trained_points = 0
         self.metrics: list[dict[str, Any]] = []
         # A loss-driven curriculum decides at each log line, so it needs them often.

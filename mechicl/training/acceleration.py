@@ -1,0 +1,131 @@
+"""Speed-ups, applied to a step from outside: stacking, compilation and capture as a CUDA graph."""
+
+import gc
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mechicl.errors import UserError
+from mechicl.progress import waiting
+from mechicl.training.agreement import worst_gap
+from mechicl.training.padded import PaddedStep
+from mechicl.training.spec import RunSpec
+from mechicl.training.stack import Stack
+from mechicl.training.trainer import Trainer, initial_model, training_flops
+
+# Compiling takes about a minute, and at best halves a run. A run's length is estimated and not
+# timed, so that one spec always takes one path: a middling card's rate, and a block's launches.
+COMPILE_FROM_SECONDS = 120
+_FLOPS_PER_SECOND, _SECONDS_PER_BLOCK = 3e13, 3e-4
+# Libraries allocate their workspaces in the first calls, which a capture does not allow.
+_WARM_UP_CALLS = 3
+
+
+class CompilationFailed(Exception):
+    pass
+
+
+class CaptureFailed(UserError):
+    pass
+
+
+def choose_update(
+    trainers: Sequence[Trainer], eager: bool = False
+) -> tuple[Callable[[], None], str]:
+    """A function that takes one step of all the trainers, and the speed-ups that it uses."""
+    specs, device = [trainer.spec for trainer in trainers], trainers[0].model.device
+    step, used = None, ["stacked"] if len(trainers) > 1 else []
+    if device.type == "cuda" and not eager:
+        compiled = repays_compiling(specs[0], len(specs), specs[0].steps - trainers[0].step)
+        step, speed_ups = _proven_step(specs, device, compiled)
+        used += speed_ups
+        gc.collect()  # a step that was turned down holds memory that the plain one needs
+    elif len(trainers) > 1:
+        step = padded_step(specs, device)
+    if step:
+        step.adopt(trainers)
+        return step.update, ", ".join(used)
+
+    def update_each() -> None:
+        for trainer in trainers:
+            trainer.update()
+
+    return update_each, "none"
+
+
+def repays_compiling(spec: RunSpec, members: int, steps: int) -> bool:
+    arithmetic = members * training_flops(spec) / spec.steps / _FLOPS_PER_SECOND
+    return steps * (arithmetic + spec.model.layers * _SECONDS_PER_BLOCK) >= COMPILE_FROM_SECONDS
+
+
+def padded_step(specs: Sequence[RunSpec], device: torch.device) -> PaddedStep:
+    kind = Stack if len(specs) > 1 else PaddedStep
+    return kind(specs, initial_model(specs[0]).to(device))
+
+
+def _proven_step(
+    specs: Sequence[RunSpec], device: torch.device, compiled: bool
+) -> tuple[PaddedStep | None, list[str]]:
+    """The fast step and its speed-ups, or None if it cannot be shown to match the plain step."""
+    try:
+        step, used = padded_step(specs, device), []
+        if compiled:
+            try:
+                compile_step(step)
+                used.append("compiled")
+            except CompilationFailed as error:
+                warnings.warn(f"Training goes on uncompiled. {error}", stacklevel=1)
+        capture_step(step)
+        gap = worst_gap(step)
+        if gap.is_rounding:
+            return step, [*used, "captured"]
+        problem = f"disagrees with it: {gap}. Please report this, with `mechicl check`'s table"
+    except torch.OutOfMemoryError:
+        problem = "needs more memory than the card has free"
+    warnings.warn(f"Training takes the plain step, as the fast one {problem}.", stacklevel=1)
+    return None, []
+
+
+def compile_step(step: PaddedStep) -> None:
+    """Compile the model's passes now. If that fails, `step` is left uncompiled."""
+    plain = step.predict
+    try:
+        with waiting("Compiling the step"):
+            # Each shape that this process trains counts as a recompilation.
+            unlimited = torch._dynamo.config.patch(recompile_limit=256)
+            step.predict = unlimited(torch.compile(plain, dynamic=False))  # type: ignore[method-assign]
+            step.run()  # a whole step, since the backward pass compiles only when it is first used
+    except Exception as error:  # the compiler and its tools raise errors of every class
+        step.predict = plain  # type: ignore[method-assign]
+        raise CompilationFailed(f"Compilation failed with {one_line(error)}") from error
+
+
+def capture_step(step: PaddedStep) -> None:
+    """Record the whole step as one graph, which `step` replays from then on."""
+    device = step.model.device
+    stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_CALLS):
+            step.run()
+        torch.cuda.synchronize(device)
+        step.adam.param_groups[0]["capturable"] = True  # any sooner, and Adam would warn
+        gc.collect()  # freeing an earlier run's graph in mid-capture would be an error
+        try:
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                step.run()
+        except RuntimeError as error:
+            # A broken capture can leave PyTorch's allocator recording, so nothing goes on here.
+            raise CaptureFailed(
+                f"Capturing the step as a CUDA graph failed with {one_line(error)} Nothing is "
+                "lost. Repeat the command with --eager, or the call with eager=True."
+            ) from error
+    step.replay = graph.replay
+
+
+def one_line(error: Exception) -> str:
+    # The compiler wraps the error that says what is missing.
+    cause = getattr(error, "inner_exception", error)
+    first, *_ = [*str(cause).strip().splitlines(), "no message"]
+    return f"{type(cause).__name__}: {first[:200].rstrip('.')}."
