@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# The tests and benchmarks that need a GPU. Run it from the repository's root. One part's failure
-# does not stop the next, and each has a time limit that keeps the whole under nine minutes.
+# The checks, tests and benchmarks that need a GPU. Run it from the repository's root. One part's
+# failure does not stop the next, and each has a time limit that keeps the whole under ten minutes.
 python -c "import torch; print(torch.cuda.get_device_name())" || exit
 status=0
-timeout 150 python -m pytest -q -k "cuda or captured" tests/test_{training,estimators,stack}.py || status=1
+timeout 120 python -m mechicl check || status=1
+timeout 90 python -m pytest -q -k "cuda" tests/test_{acceleration,training,estimators,stack}.py || status=1
 timeout 170 python -m benchmarks steps stack || status=1
 timeout 210 python -m benchmarks garg || status=1
 exit $status

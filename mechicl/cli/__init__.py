@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mechicl.cli import evaluating, listing, many, probing, training, viewing
+from mechicl.cli import checking, evaluating, listing, many, probing, training, viewing
 from mechicl.errors import UserError
 from mechicl.version import __version__
 
@@ -37,6 +37,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "reproduce": many.reproduce,
     "sweep": many.sweep,
     "import": training.import_run,
+    "check": checking.check,
     "list": listing.list_names,
 }
 
