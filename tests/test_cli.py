@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from conftest import tiny_flags
 
@@ -40,6 +41,7 @@ def test_train_prints_a_table_and_writes_a_report(cli, tmp_path):
         "predict lines@1400 points.csv",
         "probe entropy lines --prompts=4",
         "ablate lines --prompts=4 --suite=sorted --set=sites=L0H0",
+        "ablate runs/lines --prompts=4 --suite=sorted --set=sites=L0H0 --set=beside=lines",
         "view lines --out=page.html",
     ],
 )
@@ -63,10 +65,11 @@ def test_the_note_on_bundled_models_follows_what_a_name_opens(cli, tiny_run, cap
     ]
 
 
-def test_a_closed_pipe_ends_quietly_and_leaves_the_page(tmp_path):
+def test_a_closed_pipe_ends_quietly_and_leaves_the_page(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # a buffer fails once more, at exit
     reader, writer = os.pipe()
     os.close(reader)
-    command = "-m mechicl eval zero --suite=sorted --prompts=8 --csv --out"
+    command = "-m mechicl eval zero --suite=sorted --prompts=8 --csv --summary --out"
     done = subprocess.run(
         [sys.executable, *command.split(), tmp_path / "page.html"],
         stdout=writer,
@@ -87,6 +90,11 @@ def test_the_page_is_written_before_the_table_is_printed(cli, tiny_run, monkeypa
     monkeypatch.setattr(output, "show", lambda *_: written.append(Path("page.html").exists()))
     cli(*command.split(), tiny_run.folder, "--prompts=4", "--out=page.html")
     assert written == [True]
+
+
+def test_words_align_left_and_numbers_right(capsys):
+    output.show(pd.DataFrame({"test": ["a", "sorted"], "error": [12.5, 0.5]}), False, False)
+    assert capsys.readouterr().out == "test    error\na       12.50\nsorted    0.5\n"
 
 
 def test_the_table_is_printed_even_if_the_page_cannot_be_written(capsys):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import mechicl
 from mechicl.store import import_checkpoint
 from mechicl.tasks import Noisy
+from mechicl.training import Curriculum
 
 GARG = Path("garg")
 
@@ -128,10 +129,32 @@ def test_the_stage_is_the_one_that_their_curriculum_had_reached(theirs, dims, di
     assert model.origin.trained_points == 9
 
 
+@pytest.mark.parametrize(("step", "stage"), [(2000, (1, 5)), (2001, (3, 7))])
+def test_a_stage_counts_only_after_the_step_that_opens_it(theirs, step, stage):
+    configure(GARG, "linear_regression", {}, dims=(1, 3, 2, 2000))
+    (GARG / "model_100.pt").rename(GARG / f"model_{step}.pt")
+    origin = import_checkpoint(GARG, "run", step).model().origin
+    assert (origin.trained_dim, origin.trained_points) == stage
+
+
+@pytest.mark.parametrize(
+    ("task", "key", "default"),
+    [
+        ("sparse_linear_regression", "active", 3),
+        ("relu_2nn_regression", "hidden", 100),
+        ("decision_tree", "depth", 4),
+    ],
+)
+def test_arguments_that_are_left_out_take_their_defaults(theirs, task, key, default):
+    configure(GARG, task, {})
+    assert getattr(import_checkpoint(GARG, "run").spec.task.function, key) == default
+
+
 def test_their_defaults_apply_and_keys_without_effect_pass(theirs):
     configure(GARG, "linear_regression", None, device="cuda:3", multi_tasks=[], resume_id=None)
     spec = import_checkpoint(GARG, "run").spec
     assert (spec.batch_size, spec.learning_rate, spec.task.points) == (64, 3e-4, 11)
+    assert spec.curriculum == Curriculum(dim=3, points=5, points_step=2, every=2000)
 
 
 def test_a_table_of_settings_changes_the_task_and_does_not_replace_it(cli, theirs):
@@ -145,7 +168,7 @@ def test_inherited_keys_count_and_a_missing_parent_is_named(cli, theirs):
     (GARG / "conf").mkdir()
     (GARG / "config.yaml").rename("garg/conf/root.yaml")
     (GARG / "config.yaml").write_text(
-        "inherit: [conf/base.yaml, conf/late.yaml]\n"
+        "inherit: [conf/base.yaml, conf/late.yaml]\ntest_run: false\n"
         "training: {learning_rate: 1e-3, task_kwargs: {}}"
     )
     (GARG / "conf/late.yaml").write_text("training: {batch_size: 32}")

@@ -14,6 +14,7 @@ CLEAN = "x,y\n0.5,2\n1.5,4\n-1,-1\n10,\n"
 SAVED = {
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
     "semicolons": CLEAN.replace(",", ";").replace(".", ","),
     "quoted commas": 'x,y\n"0,5",2\n"1,5",4\n-1,-1\n10\n',
     "order and case": " Y , X\n2,0.5\n4,1.5\n\N{MINUS SIGN}1,-1\n,1e1\n",
@@ -72,6 +73,31 @@ def test_numbered_columns_are_read_in_numeric_order(write):
         "prediction1": 4,
         "prediction2": 2,
     }
+    names = [f"x{n}" for n in range(1, 12)]
+    table = predict_file("zero", write(",".join(sorted(names)) + ",y\n" + "1," * 11))
+    assert list(table)[:11] == names
+
+
+def test_a_file_larger_than_one_batch_is_predicted_whole(write):
+    context = "".join(f"{x},{2 * x + 1}\n" for x in range(511))
+    queries = "".join(f"{-x},\n" for x in range(600))
+
+    class LastLabelPlusInput:
+        def predict(self, xs, ys):
+            return ys.roll(1, dims=1) + xs
+
+    table = predict_file(LastLabelPlusInput(), write(f"x,y\n{context}{queries}"))
+    assert table["prediction"][511:].tolist() == [1021 - x for x in range(600)]
+
+
+def test_limits_and_options_are_checked(write, monkeypatch):
+    with pytest.raises(UserError, match="4097 pairs"):
+        predict_file("zero", write("x,y\n" + "1,2\n" * 4097))
+    with pytest.raises(UserError, match="not 'comma'"):
+        predict_file("zero", write(CLEAN), "comma")
+    monkeypatch.setattr("mechicl.files.MAX_FILE_BYTES", len(CLEAN) - 1)
+    with pytest.raises(UserError, match="larger than the limit"):
+        predict_file("zero", write(CLEAN))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +150,7 @@ def test_faults_are_named(write, tiny_run, text, message):
         ("1,234;2", ".", [1234, 2]),
         ("1.234;2", ",", [1234, 2]),
         ("1,234;0,5", None, [1.234, 0.5]),
+        ("0,125;2", None, [0.125, 2]),
         ("1.234;0.5", None, [1.234, 0.5]),
         ("1,234;-2,469.5", None, [1234, -2469.5]),
         ("1.234;2.000.000", None, [1234, 2e6]),
@@ -144,6 +171,8 @@ def test_marks_and_thousands(write, row, decimal, values):
         ("index,x,y\n1,1,3\n2,2,5\n3,3,7\n4,6,15\n5,3,\n", 7.5),
         ("prompt,x,y\ntotal,1,3\ntotal,2,5\ntotal,4,\n", 9),
         ("prompt,x,y\na,1,9\na,2,\n\nprompt,x,y\nb,1,3\nb,2,5\nb,4,\n", 9),
+        (",x,y\n0,1,3\n0,2,5\n1,3,7\n1,5,11\n0,4,\n", 9),
+        ("prompt,x,y\ncaf\xe9,1,3\ncafe\u0301,2,5\ncaf\xe9,4,\n", 9),
         ("grade,profit,x,y\naverage,1,1,3\ngood,1,2,5\naverage,1,4,\n", 9),
     ],
 )
@@ -171,6 +200,11 @@ def test_one_side_may_keep_the_standard_names(write):
     assert table["x"].item() == 5
 
 
+def test_a_name_is_found_however_its_accents_and_spaces_were_typed(write):
+    table = predict_file("zero", write("Ho\u0308he\xa0(m),y\n7,1\n"), x="H\xf6he (m)")
+    assert table.iloc[0, 0] == 7
+
+
 @pytest.mark.parametrize(
     ("text", "x", "y", "message"),
     [
@@ -190,7 +224,9 @@ def test_a_workbook_and_another_encoding_are_told_apart(cli, tmp_path):
     with zipfile.ZipFile("book.xlsx", "w") as book:
         book.writestr("xl/workbook.xml", "<workbook/>")
     (tmp_path / "wide.csv").write_bytes(CLEAN.encode("utf-16"))
-    assert "is a workbook" in cli("predict", "zero", "book.xlsx", status=2)
+    (tmp_path / "book.xls").write_bytes(bytes.fromhex("d0cf11e0a1b11ae1"))
+    for book in ("book.xlsx", "book.xls"):
+        assert "is a workbook" in cli("predict", "zero", book, status=2)
     assert "is not UTF-8" in cli("predict", "zero", "wide.csv", status=2)
 
 
@@ -213,6 +249,13 @@ def warned(model, path):
 def test_values_beyond_training_are_named(write, tiny_run, rows, message):
     assert message in warned(tiny_run, write(f"x,y\n{rows}"))
     assert not warned("least-squares", write(f"x,y\n{rows}"))
+
+
+def test_dimensions_that_training_had_not_reached_are_named(write, tmp_path):
+    changes = {"steps": 1, "task.dim": 2, "curriculum.dim": 1, "curriculum.every": 100}
+    run = train("linear", tmp_path / "early", TINY | changes, device="cpu")
+    assert "only 1 of the 2 inputs" in warned(run, write("x1,x2,y\n1,1,2\n"))
+    assert not warned(run, write("x1,x2,y\n1,0,2\n"))
 
 
 def test_the_range_is_that_of_the_models_own_training(write, tiny_run, tmp_path):
