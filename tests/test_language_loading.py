@@ -9,7 +9,7 @@ import transformers
 from conftest import save_language_model
 
 from mechicl import LanguageModel, UserError, probes
-from mechicl.language import Question, Script, answer, loading
+from mechicl.language import Question, Script, answer, loading, placement
 from mechicl.language.placement import Placement, place
 
 GIB = 2**30
@@ -37,7 +37,7 @@ def saved_as(folder, family, **sizes):
     ],
 )
 def test_where_eight_billion_weights_go(monkeypatch, free, device, dtype, cards):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (free[card] * GIB, 80 * GIB))
+    monkeypatch.setattr(placement, "free_memory", lambda card: free[card.index] * GIB)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     model = ("hf:large", 8 * 10**9, torch.bfloat16, torch.device(device))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from mechicl.errors import UserError
-from mechicl.hardware import require_memory
+from mechicl.hardware import free_memory, require_memory
 
 # Attention patterns and logits get this many bytes of each card, or a quarter of a small one.
 _WORKING_MEMORY = 6 * 2**30
@@ -46,5 +46,5 @@ def place(name: str, weights: int, stored: torch.dtype, device: torch.device) ->
 
 
 def _room_on(card: int) -> int:
-    free, _ = torch.cuda.mem_get_info(card)
+    free = free_memory(torch.device("cuda", card))
     return free - min(_WORKING_MEMORY, free // 4)
