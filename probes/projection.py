@@ -9,7 +9,7 @@ continuation at the query. The prediction is the mean continuation, weighted by 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import groupby, product
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -25,8 +25,8 @@ from mechicl.probes.comparison import guess, scalar_task
 from mechicl.probes.hooks import measurement
 from mechicl.progress import Progress
 from mechicl.store import Run
-from mechicl.store.stream import training_batches
-from mechicl.tasks import Prompts
+from mechicl.store.stream import batches_with_tasks, lineage, sequences_seen
+from mechicl.tasks import Prompts, Task
 
 Distance: TypeAlias = Literal["points", "functions"]
 DISTANCES: tuple[Distance, ...] = get_args(Distance)
@@ -41,32 +41,49 @@ def run_of(subject: Predictor, run: Run | str | None) -> Run:
     if run is None:
         if not (isinstance(subject, Transformer) and subject.origin):
             raise UserError("Name the run whose training sequences are meant, with run=...")
-        if not subject.origin.step:
+        run = Run(subject.origin.folder).until(subject.origin.step)
+        if not (run.step or run.record["parent"]):
             raise NotApplicable(f"{subject.name} has seen no training sequence yet.")
-        return Run(subject.origin.folder).until(subject.origin.step)
     return run if isinstance(run, Run) else Run(run)
 
 
-def sequences_seen(run: Run) -> int:
-    return run.step * run.spec.batch_size
-
-
 def bank_chunks(run: Run, size: int, **options: bool) -> Iterator[Prompts]:
-    """The run's last `size` training sequences, a few hundred at a time."""
-    pending: list[Prompts] = []
-    for batch in training_batches(run, **options):
-        # Repeating a short sequence's points brings it to full length and changes no distance.
-        order = torch.arange(run.spec.task.points) % batch.xs.shape[1]
-        xs, ys = batch.xs[:, order].cpu(), batch.ys[:, order].cpu()
-        pending.append(
-            Prompts(xs, ys, ys, None, {k: v.cpu() for k, v in batch.parameters.items()})[:size]
-        )
-        size -= len(xs)
-        if size <= 0 or len(pending) * len(xs) >= _CHUNK:
-            yield Prompts.join(pending)
-            pending = []
-        if size <= 0:
-            return
+    """The last `size` training sequences of the run and its ancestors, a few hundred at a time."""
+    return (chunk for _, chunk in _chunks_with_tasks(run, size, **options))
+
+
+def largest_labels(run: Run, among: int = 100_000) -> list[float]:
+    """On each side, in its last training sequences. NaN if those cannot be drawn again."""
+    try:
+        size = 0
+        for each in lineage(run):
+            size = min(among, size + each.step * each.spec.batch_size)
+            if size == among:
+                break
+        chunks = bank_chunks(run, size, exact=False) if size else ()
+        sides = [torch.stack([chunk.ys.max(), -chunk.ys.min()]) for chunk in chunks]
+    except NotApplicable:
+        sides = []
+    return torch.stack(sides).amax(0).tolist() if sides else [torch.nan] * 2
+
+
+def _chunks_with_tasks(run: Run, size: int, **options: bool) -> Iterator[tuple[Task, Prompts]]:
+    for task, batches in groupby(batches_with_tasks(run, **options), key=lambda pair: pair[0]):
+        pending: list[Prompts] = []
+        for _, batch in batches:
+            # Repeating a short sequence's points brings it to full length and changes no distance.
+            order = torch.arange(task.points) % batch.xs.shape[1]
+            xs, ys = batch.xs[:, order].cpu(), batch.ys[:, order].cpu()
+            parameters = {name: values.cpu() for name, values in batch.parameters.items()}
+            pending.append(Prompts(xs, ys, ys, None, parameters)[:size])
+            size -= len(xs)
+            if size <= 0 or len(pending) * len(xs) >= _CHUNK:
+                yield task, Prompts.join(pending)
+                pending = []
+            if size <= 0:
+                return
+        if pending:
+            yield task, Prompts.join(pending)
 
 
 class Projection:
@@ -93,11 +110,11 @@ class Projection:
         self.name = f"projection ({distance}, bank {self.size:,}, τ {temperature:g})"
 
     def _compare(
-        self, xs: Inputs, ys: Labels, bank: Prompts
+        self, xs: Inputs, ys: Labels, task: Task, bank: Prompts
     ) -> Float[Tensor, "2 batch point sequence"]:
         """Each point's squared distance to each sequence, and that sequence's continuation."""
         if self.distance == "functions":
-            outputs = self.task.function.tabulate(xs, bank.parameters)
+            outputs = task.function.tabulate(xs, bank.parameters)
             return torch.stack([(outputs - ys).square(), outputs])
         inputs, labels = bank.xs.permute(1, 2, 0).contiguous(), bank.ys[..., 0].T.contiguous()
         nearest_input = xs.new_full((*xs.shape[:2], len(bank.xs)), torch.inf)
@@ -121,15 +138,15 @@ class Projection:
         counts = torch.arange(xs.shape[1]).clamp(min=1)[:, None]
         rows, seen = max(1, _NUMBERS_AT_ONCE // (_CHUNK * xs[0].numel() * 4)), 0
 
-        def against(bank: Prompts) -> Iterator[tuple[Tensor, Tensor]]:
+        def against(task: Task, bank: Prompts) -> Iterator[tuple[Tensor, Tensor]]:
             for inputs, labels in zip(xs.split(rows), ys.split(rows), strict=True):
-                squares, outputs = self._compare(inputs, labels, bank)
+                squares, outputs = self._compare(inputs, labels, task, bank)
                 yield sum_before(squares) / counts, outputs
 
         with Progress("Sequences", self.size) as progress:
-            for bank in bank_chunks(self.run, self.size, unseen=self.unseen):
+            for task, bank in _chunks_with_tasks(self.run, self.size, unseen=self.unseen):
                 seen += len(bank.xs)
-                yield seen, against(bank)
+                yield seen, against(task, bank)
                 progress.update(seen)
 
     @measurement
