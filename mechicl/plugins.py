@@ -1,5 +1,6 @@
 """Users' own Python files. One runs only when it is named, and never because a run was loaded."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -12,11 +13,13 @@ LOADED: dict[Path, dict[str, Any]] = {}
 
 
 def load(path: str | Path) -> dict[str, Any]:
-    path = Path(path).absolute()
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (it leaves ~name alone)
     if path not in LOADED:
         if not path.is_file():
             raise UserError(f"There is no plugin file {path}.")
-        sys.path += [str(path.parent), str(Path.cwd())]  # for the user's own imports
+        for folder in map(str, (path.parent, Path.cwd())):  # for the user's own imports
+            if folder not in sys.path:
+                sys.path.append(folder)
         try:
             LOADED[path] = runpy.run_path(str(path), run_name=path.stem)
         except Exception as error:

@@ -1,5 +1,7 @@
 """A grid of runs, and one table of their results."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -11,6 +13,7 @@ import pandas as pd
 import torch
 from pydantic import Field
 
+from mechicl import plugins
 from mechicl.errors import UserError
 from mechicl.evaluation import evaluate
 from mechicl.evaluation.results import PROMPTS
@@ -18,7 +21,7 @@ from mechicl.evaluation.suites import build_tests
 from mechicl.files import checksum, claim, read_toml, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
-from mechicl.stamps import digest, is_current, write_stamped
+from mechicl.stamps import digest, is_current, note_loaded_code, write_stamped
 from mechicl.store import Run, make_spec
 from mechicl.store.run import MANIFEST, find_run
 from mechicl.tasks.task import MAX_PROMPTS
@@ -72,16 +75,13 @@ class Sweep:
                 f"{scheduler.folder} holds a run, or a results.csv that no sweep wrote. "
                 "Choose another folder with --out."
             )
+        specs = dict(zip(folders, (spec for _, spec in self.cells), strict=True))
+        note_loaded_code()
         with claim(scheduler.folder):
             mark.touch()
-            failures = scheduler.train([spec for _, spec in self.cells])
-            trained = (folder for folder in folders if str(folder) not in failures)
-            inputs = {folder: digest(Run(folder).record["files"]) for folder in trained}
-            jobs = [
-                Job((str(folder),), partial(_score, folder / name, self.tests, made_from))
-                for folder, made_from in inputs.items()
-                if not is_current(folder / name, made_from)
-            ]
+            failures = scheduler.train(list(specs.values()))
+            trained = {f: spec for f, spec in specs.items() if str(f) not in failures}
+            jobs = self._scoring_jobs(trained, name)
             failures |= scheduler.run("Evaluating", jobs)
             tables = [
                 _rows(point, folder / name)
@@ -91,6 +91,28 @@ class Sweep:
             table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
             write_atomically(results, to_csv(table))
         return table, failures
+
+    def _scoring_jobs(self, runs: dict[Path, RunSpec], name: str) -> list[Job]:
+        """One for each run whose saved scores cannot be reused."""
+        jobs = []
+        for folder, spec in runs.items():
+            homes = list(_homes_of_users_classes(spec))
+            made_from = digest([Run(folder).record["files"], homes], bool(homes or plugins.LOADED))
+            # A class that was typed into a notebook or a prompt has no file to compare.
+            if ("__main__", None) in homes or not is_current(folder / name, made_from):
+                work = partial(_score, folder / name, self.tests, made_from)
+                jobs.append(Job((str(folder),), work))
+        return jobs
+
+
+def _homes_of_users_classes(value: object) -> Iterator[tuple[str, str | None]]:
+    """The module and file of each. A spec has only their names, which other files may use too."""
+    if isinstance(value, Value):
+        if not (module := type(value).__module__).startswith("mechicl."):
+            yield module, getattr(sys.modules.get(module), "__file__", None)
+        value = tuple(dict(value).values())
+    for part in value if isinstance(value, tuple) else ():
+        yield from _homes_of_users_classes(part)
 
 
 def _score(path: Path, tests: Tests, made_from: str, device: torch.device) -> Failures:
