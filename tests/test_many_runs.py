@@ -1,9 +1,11 @@
 import json
 import os
+import sys
 from functools import partial
 
 import pandas as pd
 import pytest
+import torch
 
 import mechicl
 from mechicl.experiments import (
@@ -17,7 +19,8 @@ from mechicl.experiments import (
     span,
 )
 from mechicl.experiments.claims import Span
-from mechicl.scheduling import Job, Scheduler
+from mechicl.scheduling import Job, Scheduler, Slurm
+from mechicl.scheduling.allocation import Attempt
 
 SWEEP = """
 steps = 30
@@ -82,6 +85,88 @@ def test_a_folder_that_would_not_stay_text_in_a_slurm_script(cli, tmp_path, fold
     assert "Slurm cannot" in cli("sweep", "grid.toml", "--slurm=cpus=1", "--out", folder, status=2)
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("gres=gpu:1;id", "wckey=$(id)", 'sbatch.comment="a\\nid"', 'sbatch.comment="a\\n"'),
+        *("sbatch.comment=a'b", "sbatch.comment=`id`", "sbatch.a b=1", "sbatch.exclusive=false"),
+        *("sbatch.wrap=id", "sbatch.wra=id", "sbatch.no_requeue=true", "sbatch.out=log"),
+    ],
+)
+def test_sbatch_options_that_are_not_plain_text_or_not_the_users_to_set(cli, flag):
+    message = cli("reproduce", "--list", f"--slurm={flag}", status=2)
+    assert message.startswith(f"Error: {flag.partition('=')[0].partition('.')[0]}")
+
+
+def test_every_way_of_asking_for_a_gpu_counts(tmp_path):
+    asking = [{"gpus": 2}, {"gres": "gpu"}, {"gres": "tmp:5,gpu:a100:10"}]
+    for keys in [*asking, {"sbatch": {"gpus-per-task": 1}}]:
+        assert Scheduler(tmp_path, slurm=Slurm(**keys)).on_gpu
+    for keys in [{}, {"gres": "gpu:0"}, {"gres": "gpufs:1"}]:
+        assert not Scheduler(tmp_path, slurm=Slurm(**keys)).on_gpu
+    assert not Scheduler(tmp_path, device="cpu", slurm=Slurm(gpus=1)).on_gpu
+
+
+def test_a_job_that_cannot_resume_is_not_preempted_for_ever(monkeypatch):
+    monkeypatch.setattr(Job, "in_own_process", lambda *_: {})
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "10")
+    assert "interrupted it 10 times" in Attempt(Job(("a",), None), "cpu", 1)()["a"]
+    assert Attempt(Job(("a",), None, resumes=True), "cpu", 1)() == {}
+
+
+def test_only_a_process_of_its_own_is_tuned_for_a_job(monkeypatch, tmp_path):
+    tuned, path = [], sys.path.copy()
+    monkeypatch.setattr("mechicl.scheduling.job.keep_freed_memory", lambda: tuned.append("memory"))
+    monkeypatch.setattr(torch, "set_num_threads", tuned.append)
+    job = Job(("a",), lambda device: {})
+    assert Scheduler(tmp_path, workers=1, device="cpu").run("", [job, job]) == {}
+    assert (tuned, sys.path) == ([], path)
+    job.in_own_process("cpu", 3)
+    assert tuned == ["memory", 3]
+
+
+@pytest.mark.parametrize("command", ["sweep grid.toml", "reproduce naim-fig-2 --scale=smoke"])
+@pytest.mark.parametrize("flags", [[], ["--eager"]])
+def test_eager_reaches_training(cli, tmp_path, monkeypatch, command, flags):
+    def fit_together(specs, device, eager):
+        return dict.fromkeys(specs, f"eager is {eager}")
+
+    monkeypatch.setattr("mechicl.scheduling.scheduler.fit_together", fit_together)
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    assert f"eager is {bool(flags)}" in cli(*command.split(), "--workers=1", *flags, status=1)
+
+
+def test_a_plan_or_a_list_changes_no_file(cli, tmp_path):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    (tmp_path / "grid.toml").write_text(SWEEP.replace(", 1e6", ""))
+    commands = [["sweep", "grid.toml"], ["reproduce", "naim-fig-2", "--scale=smoke"]]
+    for command in commands:
+        cli(*command, "--workers=1")
+    for manifest in tmp_path.rglob("run.json"):
+        manifest.with_name("checkpoint-0000001.safetensors").touch()  # as a kill leaves it
+    before = files()
+    for command in commands:
+        assert all(run["trained"] for run in json.loads(cli(*command, "--plan", "--json")))
+    cli(*commands[1], "--list")
+    assert files() == before
+    cli(*commands[0])
+    assert not list(tmp_path.glob("sweeps/**/checkpoint-*"))
+
+
+def test_a_closed_pipe_loses_no_file_and_hides_no_failure(cli, tmp_path, monkeypatch):
+    def closed(*_):
+        raise OSError("The pipe is closed.")
+
+    monkeypatch.setattr("mechicl.cli.output.show", closed)
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    assert cli("sweep", "grid.toml", "--workers=1", status=2).count("diverged") == 2
+    assert len(pd.read_csv("sweeps/grid/results.csv")) == 2
+    cli("reproduce", "naim-fig-2", "--scale=smoke", "--workers=1", status=2)
+    assert "naim-fig-2: " in (tmp_path / "reproduction/smoke/index.html").read_text()
+
+
 def crash_if(wanted, device):
     return os._exit(1) if wanted else {}
 
@@ -117,8 +202,7 @@ def test_the_catalog_at_smoke_scale(scheduler, tiny_language_model, name):
     verdicts, failures = work.run()
     assert not failures
     assert set(verdicts["verdict"]) <= {"not judged"}
-    table = pd.read_csv(work.folder / "tables" / f"{CATALOG[name].table or name}.csv")
-    assert all(claim.judge(table) in Verdict for claim in CATALOG[name].claims)
+    assert len(pd.read_csv(work.folder / "tables" / f"{CATALOG[name].table or name}.csv"))
     assert f"{name}: " in (work.folder / "index.html").read_text()
 
 

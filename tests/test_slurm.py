@@ -7,12 +7,14 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+import torch
 from conftest import TINY
 
 import mechicl
-from mechicl.scheduling import Scheduler, Slurm
+from mechicl.scheduling import Job, Scheduler, Slurm
 
 pytestmark = pytest.mark.skipif(not shutil.which("slurmctld"), reason="Slurm is not installed")
 
@@ -53,16 +55,19 @@ def cluster(tmp_path, monkeypatch):
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "sched_interval=1",
         "KillWait": 2,
+        "GresTypes": "gpu",
         "StateSaveLocation": tmp_path / "state",
         "SlurmdSpoolDir": tmp_path / "spool",
         "SlurmctldPidFile": tmp_path / "controller.pid",
         "SlurmdPidFile": tmp_path / "node.pid",
-        "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=2",
+        "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:1",
         "PartitionName": "main Nodes=localhost Default=YES",
     }
     (tmp_path / "slurm.conf").write_text(
         "".join(f"{key}={value}\n" for key, value in settings.items())
     )
+    (tmp_path / "card").touch()  # Slurm hands it out as a GPU, which PyTorch then cannot find
+    (tmp_path / "gres.conf").write_text(f"Name=gpu File={tmp_path / 'card'}\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     daemons = [
         subprocess.Popen(command)
@@ -100,3 +105,33 @@ def test_a_requeued_job_ends_with_the_weights_of_an_unbroken_one(cluster, tmp_pa
     assert 0 < requeued.record["environments"][1]["from_step"] < 2000
     weights = "snapshots/step-0002000.safetensors"
     assert requeued.read(weights) == unbroken.read(weights)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The GPU would work")
+def test_a_job_that_cannot_use_its_gpu_fails_before_it_trains(cluster, cli, tmp_path):
+    (tmp_path / "grid.toml").write_text(
+        '[grid]\nseed = [0]\n[slurm]\nwckey = "mine"\nsbatch.comment = "two words & more"'
+    )
+    flags = ["--slurm=gres=gpu:1", "--slurm=sbatch.job-name=other", "--slurm=sbatch.exclusive=true"]
+    assert "cannot use cuda" in cli("sweep", "grid.toml", *flags, status=1)
+    assert not list(tmp_path.rglob("run.json"))
+    record = ask("scontrol", "show", "job")
+    for given in ("Comment=two words & more", "JobName=other", "gpu:1", "Restarts=0"):
+        assert given in record
+    (script,) = tmp_path.glob("sweeps/grid/slurm/*_submission.sh")
+    assert "--wckey=mine" in script.read_text()
+
+
+def test_a_measuring_job_that_runs_out_of_time_is_not_requeued(cluster, tmp_path):
+    def measure(started, device):
+        started.touch()
+        time.sleep(100)
+
+    job = Job(("table",), partial(measure, tmp_path / "started"))
+    with ThreadPoolExecutor() as pool:
+        failures = pool.submit(Scheduler(tmp_path, slurm=Slurm(minutes=10)).run, "", [job])
+        wait_for(lambda: failures.done() or (tmp_path / "started").exists())
+        ask("scancel", "--signal=USR2", "--name=mechicl")
+        wait_for(lambda: "Restarts=1" in ask("scontrol", "show", "job") or failures.done())
+        ask("scancel", "--name=mechicl")
+        assert "Raise --slurm minutes" in failures.result()["table"]

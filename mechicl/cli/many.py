@@ -1,26 +1,30 @@
 """`mechicl sweep` and `mechicl reproduce`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from mechicl.cli.options import Csv, Device, Json, Plugins, Slurm, Workers
+from mechicl.cli.options import Csv, Device, Eager, Json, Plugins, Slurm, Workers
 
 _Plan = Annotated[
     bool, typer.Option("--plan", help="List the runs and estimate the time. Run nothing.")
 ]
 
 
-def _scheduler(
-    folder: Path, workers: int | None, device: str | None, flags: list[str] | None, base: Any = None
-) -> Any:
+def _slurm(flags: list[str] | None, from_file: Any = None) -> Any:
     from mechicl import scheduling
-    from mechicl.values import parse_settings
+    from mechicl.values import assign, parse_settings
 
-    slurm = (base or scheduling.Slurm()).replace(**parse_settings(flags)) if flags else base
-    return scheduling.Scheduler(folder, workers, device, slurm)
+    if not flags:
+        return from_file
+    keys = from_file.dump() if from_file else {}
+    for key, value in parse_settings(flags).items():
+        assign(keys, key, value)
+    return scheduling.Slurm.parse(keys)
 
 
 def _show_plan(scheduler: Any, specs: list[Any], as_json: bool, as_csv: bool) -> None:
@@ -35,9 +39,14 @@ def _show_plan(scheduler: Any, specs: list[Any], as_json: bool, as_csv: bool) ->
     )
 
 
-def _finish(failures: dict[str, str]) -> None:
-    for name, reason in failures.items():
-        print(f"Failed: {name}: {reason}", file=sys.stderr)
+@contextmanager
+def _then_failures(failures: dict[str, str]) -> Iterator[None]:
+    """They come last, where they are seen, and a closed pipe does not hide them."""
+    try:
+        yield
+    finally:
+        for name, reason in failures.items():
+            print(f"Failed: {name}: {reason}", file=sys.stderr)
     raise typer.Exit(1 if failures else 0)
 
 
@@ -48,34 +57,33 @@ def sweep(
     workers: Workers = None,
     slurm: Slurm = None,
     device: Device = None,
+    eager: Eager = False,
     plugins: Plugins = None,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
     """Train a grid of runs, here or on Slurm, and gather one table."""
     from mechicl.cli.output import show
+    from mechicl.scheduling import Scheduler
     from mechicl.sweep import Sweep
 
     grid = Sweep.read(file)
-    scheduler = _scheduler(out or Path("sweeps", file.stem), workers, device, slurm, grid.slurm)
+    folder = out or Path("sweeps", file.stem)
+    scheduler = Scheduler(folder, workers, device, _slurm(slurm, grid.slurm), eager)
     if plan:
         _show_plan(scheduler, [spec for _, spec in grid.cells], as_json, as_csv)
         return
     table, failures = grid.run(scheduler)
-    show(
-        table,
-        as_json,
-        as_csv,
-        table.filter([*grid.cells[0][0], "test", "error", "low", "high", "run"]),
-    )
-    _finish(failures)
+    scores = ["error", "low", "high", "median", "median_low", "median_high"]
+    with _then_failures(failures):
+        show(table, as_json, as_csv, table.filter([*grid.cells[0][0], "test", *scores, "run"]))
 
 
 def reproduce(
     names: Annotated[
         list[str] | None, typer.Argument(metavar="[ID|FILE.py]...", help="By default, all.")
     ] = None,
-    scale: Annotated[str, typer.Option(help="smoke, laptop or paper.")] = "laptop",
+    scale: Annotated[str, typer.Option(help="smoke, laptop, overnight or paper.")] = "laptop",
     recipe: Annotated[str, typer.Option(help="fast, adam or paper.")] = "fast",
     language_model: Annotated[
         str | None, typer.Option(metavar="hf:NAME", help="In place of the scale's.")
@@ -88,6 +96,7 @@ def reproduce(
     workers: Workers = None,
     slurm: Slurm = None,
     device: Device = None,
+    eager: Eager = False,
     plugins: Plugins = None,
     as_json: Json = False,
     as_csv: Csv = False,
@@ -95,11 +104,12 @@ def reproduce(
     """Rebuild the papers' figures and tables, and judge their claims."""
     from mechicl.cli.output import note, show
     from mechicl.experiments import Reproduction, scale_named
+    from mechicl.scheduling import Scheduler
 
     work = Reproduction(
         names or (),
         scale_named(scale, recipe, language_model),
-        _scheduler(out, workers, device, slurm),
+        Scheduler(out, workers, device, _slurm(slurm), eager),
     )
     if list_only:
         show(work.listing(), as_json, as_csv)
@@ -107,6 +117,6 @@ def reproduce(
         _show_plan(work.scheduler, work.specs(), as_json, as_csv)
     else:
         verdicts, failures = work.run()
-        show(verdicts, as_json, as_csv)
-        note(f"Report: {work.folder / 'index.html'}")
-        _finish(failures)
+        with _then_failures(failures):
+            show(verdicts, as_json, as_csv)
+            note(f"Report: {work.folder / 'index.html'}")

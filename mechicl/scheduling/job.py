@@ -3,42 +3,46 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from mechicl import plugins
 from mechicl.errors import UserError
-from mechicl.hardware import pick_device
+from mechicl.hardware import keep_freed_memory, pick_device
+from mechicl.stamps import note_loaded_code
 
 Failures: TypeAlias = dict[str, str]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`work` takes a device, and returns the failures among `names`. It must be picklable."""
+    """`work` takes a device, and returns the failures among `names`. It must be picklable.
+
+    Work that `resumes` saves as it goes, so that a second attempt has less to do.
+    """
 
     names: tuple[str, ...]
     work: Callable[[torch.device], Failures]
     plugin_files: tuple[Path, ...] = field(default_factory=lambda: tuple(plugins.LOADED))
+    resumes: bool = False
 
-    def __call__(self, device: str | None = None, threads: int | None = None) -> Failures:
+    def __call__(self, device: str | None = None) -> Failures:
         try:
-            if threads:
-                torch.set_num_threads(threads)
             for path in self.plugin_files:
                 plugins.load(path)
+            note_loaded_code()
             return self.work(pick_device(device))
         except Exception as error:
             return self.failed(
                 str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             )
 
+    def in_own_process(self, device: str | None, threads: int) -> Failures:
+        """With settings that last as long as the process, and so must not reach a caller's."""
+        keep_freed_memory()
+        torch.set_num_threads(threads)
+        return self(device)
+
     def failed(self, reason: str) -> Failures:
         return dict.fromkeys(self.names, reason)
-
-    def checkpoint(self, *arguments: Any) -> Any:
-        """submitit's hook for pre-emption and time-outs. The run's folder holds all the state."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self, *arguments)

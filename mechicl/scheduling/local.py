@@ -33,7 +33,7 @@ def in_workers(jobs: Sequence[Job], slots: list[str], progress: Progress) -> lis
         slot = free.get()
         try:
             with ProcessPoolExecutor(1, context, _stop_with_parent) as worker:
-                return worker.submit(job, slot, threads).result()
+                return worker.submit(job.in_own_process, slot, threads).result()
         except BrokenProcessPool:
             return job.failed("Its process died, perhaps for lack of memory.")
         finally:

@@ -18,7 +18,8 @@ from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
 from mechicl.scheduling.local import in_workers
 from mechicl.scheduling.slurm import Slurm, on_slurm
-from mechicl.store.fit import existing_run, fit_together
+from mechicl.store import Run
+from mechicl.store.fit import existing_run, fit_together, remove_leftovers
 from mechicl.training import RunSpec
 from mechicl.training.stack import stack_key
 from mechicl.training.trainer import training_flops
@@ -29,12 +30,13 @@ STACK_MODELS, STACK_NUMBERS = 32, 2**30
 
 @dataclass(frozen=True)
 class Scheduler:
-    """`folder` is where runs and Slurm's logs go."""
+    """`folder` is where runs and Slurm's logs go. `eager` trains with no compilation or capture."""
 
     folder: Path
     workers: int | None = None
     device: str | None = None
     slurm: Slurm | None = None
+    eager: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "folder", user_path(self.folder))
@@ -43,7 +45,9 @@ class Scheduler:
 
     @property
     def on_gpu(self) -> bool:
-        return self.slurm.gpus > 0 if self.slurm else pick_device(self.device).type == "cuda"
+        if not self.slurm:
+            return pick_device(self.device).type == "cuda"
+        return (self.device or self.slurm.device or "cpu").startswith("cuda")
 
     @property
     def slots(self) -> list[str]:
@@ -90,7 +94,9 @@ class Scheduler:
         """Train what is not yet finished, longest first. Failures are by folder."""
         stacks: dict[object, dict[Path, RunSpec]] = defaultdict(dict)
         for spec in sorted(self._distinct(specs).values(), key=training_flops, reverse=True):
-            if not self.is_trained(spec):
+            if self.is_trained(spec):
+                remove_leftovers(Run(self.folder_of(spec)))
+            else:
                 stacks[stack_key(spec)][self.folder_of(spec)] = spec
         jobs = []
         for stack in stacks.values():
@@ -99,15 +105,15 @@ class Scheduler:
             size = max(1, min(STACK_MODELS, STACK_NUMBERS // numbers)) if self.on_gpu else 1
             for start in range(0, len(members), size):
                 dumps = {str(folder): each.dump() for folder, each in members[start : start + size]}
-                jobs.append(Job(tuple(dumps), partial(_train, dumps)))
+                jobs.append(Job(tuple(dumps), partial(_train, dumps, self.eager), resumes=True))
         return self.run("Training", jobs)
 
     def run(self, title: str, jobs: Sequence[Job]) -> Failures:
         with Progress(title, len(jobs)) as progress:
             if self.slurm and jobs:
-                results = on_slurm(jobs, self.slurm, self.folder, progress)
+                results = on_slurm(jobs, self.slurm, self.device, self.folder, progress)
             elif len(jobs) <= 1 or (len(self.slots) == 1 and not self.on_gpu):
-                results = [job(self.slots[0]) for job in progress.over(jobs)]
+                results = [job(self.device) for job in progress.over(jobs)]
             else:
                 results = in_workers(jobs, self.slots, progress)
         return {name: reason for failures in results for name, reason in failures.items()}
@@ -121,6 +127,7 @@ def _estimated_seconds(spec: RunSpec, on_gpu: bool) -> float:
     )
 
 
-def _train(dumps: Mapping[str, Any], device: torch.device) -> Failures:
+def _train(dumps: Mapping[str, Any], eager: bool, device: torch.device) -> Failures:
     specs = {Path(folder): RunSpec.parse(dump) for folder, dump in dumps.items()}
-    return {str(folder): str(error) for folder, error in fit_together(specs, device).items()}
+    failures = fit_together(specs, device, eager=eager)
+    return {str(folder): str(error) for folder, error in failures.items()}
