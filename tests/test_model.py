@@ -1,6 +1,8 @@
+import pandas as pd
 import pytest
 import torch
 from conftest import random_model
+from torch.nn import functional
 from torch.testing import assert_close
 from transformer_lens import patching
 
@@ -87,6 +89,87 @@ def test_cache_decompositions_sum_to_the_residual_stream(model):
     assert_close(
         cache.stack_head_results(1).sum(0) + model.blocks[0].attn.b_O, cache["attn_out", 0]
     )
+
+
+def test_apply_ln_is_refused_until_the_norms_are_folded(model):
+    tokens = tokens_for(model)
+    output, cache = model.run_with_cache(tokens)
+    for own in (cache, cache.apply_slice_to_batch_dim((0, 2))):
+        for decompose in (own.decompose_resid, own.stack_head_results):
+            with pytest.raises(UserError, match="with_folded_norms"):
+                decompose(apply_ln=True)
+    with pytest.raises(UserError, match="with_folded_norms"):
+        cache.stack_neuron_results(2, apply_ln=True, project_output_onto=model.unembed.W_U)
+    for folded in (model.with_folded_norms(), model.to_transformer_lens()):
+        parts = folded.run_with_cache(tokens)[1].decompose_resid(apply_ln=True)
+        read = parts.sum(0) @ folded.unembed.W_U + folded.unembed.b_U
+        assert_close(read, output, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@torch.no_grad()
+def test_an_edit_of_the_copy_acts_as_on_the_model_or_is_refused(shape, in_place):
+    model = random_model(**shape)
+    tokens, exported, refused = tokens_for(model), model.to_transformer_lens(), set()
+    if type(exported).__name__ == "HookedTransformer":
+        exported.set_use_attn_result(True)
+
+    def disturb(value, hook):
+        factor = 1 + 0.3 * torch.arange(value.numel()).reshape(value.shape).sin()
+        return value.mul_(factor) if in_place else value * factor
+
+    for name in model.hook_dict:
+        hooks = [(name, disturb)]
+        try:
+            theirs = exported.run_with_hooks(tokens, fwd_hooks=hooks)
+        except (UserError, KeyError, ValueError):
+            refused.add(name.rpartition(".")[2])
+        else:
+            ours = model.run_with_hooks(tokens, fwd_hooks=hooks)
+            assert_close(theirs, ours, atol=1e-4, rtol=1e-4, msg=name)
+    assert refused <= {"hook_attn_scores", "hook_result", "hook_rot_q", "hook_rot_k"}
+
+
+def test_a_copy_is_refused_while_it_would_lose_hooks(model):
+    model.add_hook("blocks.0.attn.hook_z", lambda value, hook: 0 * value)
+    for copy in (model.to_transformer_lens, model.with_folded_norms):
+        with pytest.raises(UserError, match="Make the copy first"):
+            copy()
+
+
+@torch.no_grad()
+def test_transformer_lens_patching_by_position_needs_the_positions_listed(model):
+    tokens = tokens_for(model)
+    for subject in (model, model.to_transformer_lens()):
+        _, clean = subject.run_with_cache(tokens)
+        for by_position in (
+            patching.get_act_patch_resid_pre,
+            patching.get_act_patch_attn_head_pattern_dest_src_pos,
+        ):
+            with pytest.raises(UserError, match="by position"):
+                by_position(subject, tokens, clean, torch.sum)
+    listed = pd.DataFrame({"layer": 0, "pos": range(14)})
+    scores = patching.generic_activation_patch(
+        model, tokens, clean, torch.sum, patching.layer_pos_patch_setter, "resid_pre", None, listed
+    )
+    assert scores.shape == (14,)
+
+
+def test_on_cuda_the_last_block_needs_no_mask(model, monkeypatch):
+    tokens, calls = tokens_for(model), []
+    expected, attend = model(tokens, rows=X_TOKENS), functional.scaled_dot_product_attention
+
+    def watched(*parts, attn_mask, is_causal):
+        calls.append((attn_mask, is_causal))
+        return attend(*parts, attn_mask=attn_mask, is_causal=is_causal)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    output = model(tokens, rows=X_TOKENS)
+    monkeypatch.undo()
+    assert calls == [(None, True)] * 2
+    assert_close(output, expected)
 
 
 def test_factored_circuits(model):

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import transformer_lens
 from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
 from mechicl.errors import UserError
 from mechicl.model.architecture import Architecture, LensConfig
+from mechicl.model.lens import refuse_patching_by_position
 
 
 def to_transformer_lens(
@@ -35,7 +37,9 @@ def to_transformer_lens(
         weights["pos_embed.W_pos"] = torch.zeros(cfg.n_ctx, cfg.d_model)
     # hasattr(transformer_lens, "HookedTransformer") raises on version 4.
     build = _hooked_transformer if version("transformer-lens").startswith("3.") else _bridge
-    return build(settings, deepcopy(embed), weights).eval()
+    embed = deepcopy(embed)
+    embed.register_forward_pre_hook(lambda *_: refuse_patching_by_position())
+    return build(settings, embed, weights).eval()
 
 
 def _hooked_transformer(
@@ -62,7 +66,40 @@ def _bridge(settings: dict[str, Any], embed: nn.Module, weights: dict[str, Tenso
 
     def read_in(_: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         tokens = options["inputs_embeds"]
-        return args, options | {"inputs_embeds": embed.to(tokens)(tokens)}
+        return args, options | {"inputs_embeds": bridge.embed.hook_out(embed.to(tokens)(tokens))}
 
     bridge.original_model.register_forward_pre_hook(read_in, with_kwargs=True)
+    for block in bridge.blocks:
+        block.attn.hook_attn_scores.__class__ = _ReadOnlyPoint
+        if not settings["attn_only"]:
+            block.ln2.hook_in.__class__ = _MidStreamPoint
+            block.original_component.register_forward_hook(block.ln2.hook_in.rejoin)
     return bridge
+
+
+class _ReadOnlyPoint(HookPoint):
+    """The bridge shows attention scores only after it has used them."""
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        if not self.fwd_hooks:
+            return super().__call__(scores)
+        before = scores.clone()
+        after = super().__call__(scores)
+        if not after.equal(before):
+            raise UserError(
+                "TransformerLens 4 discards edits of hook_attn_scores. Edit hook_pattern, or use "
+                "the model itself and not its copy."
+            )
+        return after
+
+
+class _MidStreamPoint(HookPoint):
+    """The bridge's `hook_resid_mid` feeds only the MLP. This carries an edit on to the stream."""
+
+    def __call__(self, stream: Tensor) -> Tensor:
+        edited = super().__call__(stream)
+        self.change = edited - stream
+        return edited
+
+    def rejoin(self, _block: nn.Module, _args: Any, output: tuple[Tensor]) -> tuple[Tensor]:
+        return (output[0] + vars(self).pop("change"),)

@@ -13,6 +13,7 @@ from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
 from mechicl.model.architecture import Architecture, LensConfig
+from mechicl.model.edits import is_hooked
 from mechicl.model.kernels import affine, as_autocast, gelu
 from mechicl.model.tokens import ALL_TOKENS, Places, Tokens, visible
 
@@ -21,11 +22,6 @@ PerHead: TypeAlias = Float[Tensor, "batch pos head d_head"]
 
 SIGNED_AVERAGING_POWER = 1.5
 _BF16_LANES = 32
-
-
-def is_hooked(*modules: nn.Module) -> bool:
-    # PyTorch's own tables, so that hooks added without TransformerLens count too.
-    return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
 
 
 def _zeros(*shape: int) -> nn.Parameter:

@@ -8,8 +8,13 @@ from mechicl.tasks import Task
 
 @dataclass(frozen=True)
 class Origin:
-    """Runs that differ only by seed have the same `family`."""
+    """Runs that differ only by seed have the same `family`. A changed model is alone in its own.
 
+    `hooks` names the parts that have hooks now, and `edited` says that weights or parts are no
+    longer those that were loaded.
+    """
+
+    name: str
     folder: Path
     step: int
     trained_points: int
@@ -17,6 +22,8 @@ class Origin:
     family: str
     seed: int
     bundled: bool
+    hooks: tuple[str, ...] = ()
+    edited: bool = False
 
     def untrained(self, task: Task, points: int | None = None) -> str:
         """What the task's prompts, or their first `points`, reach that training did not.

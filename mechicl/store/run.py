@@ -27,6 +27,10 @@ class Damaged(UserError):
     pass
 
 
+class Superseded(UserError):
+    """Training went on after the run was opened, and replaced a file."""
+
+
 def snapshot_file(step: int) -> str:
     return f"snapshots/step-{step:07d}.safetensors"
 
@@ -67,6 +71,7 @@ class Run:
     def __init__(self, folder: str | Path) -> None:
         self.name = str(folder)
         self.folder = find_run(folder).absolute()
+        self.bundled = self.folder.resolve().parent == BUNDLED.resolve()
         self.record = self._read_manifest()
         self.spec = RunSpec.parse(self.record["spec"], stored=True)
         self.step: int = self.record["step"]
@@ -103,6 +108,8 @@ class Run:
             content, problem = path.read_bytes(), "does not match its checksum"
             if checksum(content) == self.record["files"][file]:
                 return content
+        if file not in Run(self.folder).record["files"]:
+            raise Superseded(f"{self.name} has trained on since it was opened. Open it again.")
         raise Damaged(
             f"{self.name} is damaged: {file} {problem}. Restore it from a copy, or load an "
             "intact snapshot with mechicl.load(folder, step=...)."
@@ -112,9 +119,15 @@ class Run:
         return safetensors.torch.load(self.read(file))
 
     def metric_rows(self) -> list[dict[str, Any]]:
-        return (
-            json.loads(self.read(metrics_file(self.record["step"]))) if self.record["files"] else []
-        )
+        saved = self.record["step"]
+        try:
+            return json.loads(self.read(metrics_file(saved))) if self.record["files"] else []
+        except Superseded:
+            later = Run(self.folder)
+            if later.spec.settings() != self.spec.settings():
+                raise
+            # The log only grows, so the later one begins with this one.
+            return [row for row in later.metric_rows() if row["step"] <= saved]
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -143,15 +156,15 @@ class Run:
             )
         model = Transformer(self.spec.model, self.spec.task)
         model.load_state_dict(self.tensors(snapshot_file(step)))
-        model.name = self.name if step == self.spec.steps else f"{self.name}@{step}"
         model.origin = Origin(
+            name=self.name if step == self.spec.steps else f"{self.name}@{step}",
             folder=self.folder,
             step=step,
             trained_points=self.record["trained_points"][str(step)],
             trained_dim=self.trained_dim(step),
             family=checksum(self.spec.settings() | {"seed": None, "snapshots": None, "step": step}),
             seed=self.spec.seed,
-            bundled=self.folder.resolve().parent == BUNDLED.resolve(),
+            bundled=self.bundled,
         )
         return model.to(device)
 
@@ -163,7 +176,8 @@ class Run:
             parent = Run(self.spec.start_from or "")
         except UserError:
             return None
-        same = self.record["parent"]["weights"] in parent.record["files"].values()
+        weights = parent.record["files"].get(snapshot_file(parent.step))
+        same = weights == self.record["parent"]["weights"]
         return parent if same and parent.folder != self.folder else None
 
     def trained_dim(self, step: int) -> int:
@@ -195,12 +209,9 @@ def open_run(folder: str | Path) -> Run:
         try:
             for file in run.record["files"]:
                 run.read(file)
-        except Damaged:
-            # A run that is training may have replaced its checkpoint meanwhile.
-            if Run(folder).record == run.record:
-                raise
-        else:
-            return run
+        except Superseded:
+            continue
+        return run
 
 
 def load(
