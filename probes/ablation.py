@@ -15,10 +15,11 @@ from mechicl.errors import look_up
 from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.scoring import score, summarise
-from mechicl.model import Transformer
-from mechicl.model.tokens import TOKEN_KINDS, X_TOKENS, TokenKind, Tokens, point_count
+from mechicl.model import Origin, Transformer
+from mechicl.model.edits import digest
+from mechicl.model.tokens import TOKEN_KINDS, TokenKind, Tokens, point_count
 from mechicl.predictor import Inputs, Labels, as_prompts, at_each_query
-from mechicl.probes.hooks import PROMPTS, Edit, hooked, measurement, record, require_heads
+from mechicl.probes.hooks import PROMPTS, Edit, Replay, measurement, record, require_heads
 from mechicl.probes.sites import Site, Sites, all_sites, parse_sites
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, Task
@@ -48,28 +49,40 @@ class Reference:
 
     def __init__(self, model: Transformer, task: Task, seed: int) -> None:
         self.model, self.task, self.seed = model, task, seed
-        self._tokens: dict[int, Tokens] = {}
+        self._drawn: dict[int, Prompts] = {}
         self._means: dict[tuple[str, int], Tensor] = {}
+        self._means_digest: int | None = None
 
     def _prompts(self, length: int) -> Tokens:
         points = max(self.task.points, point_count(length))
-        if points not in self._tokens:
+        if points not in self._drawn:
             task = self.task.replace(points=points, query="next")
-            drawn = task.prompts(REFERENCE_PROMPTS, self.seed, Stream.REFERENCE)
-            self._tokens[points] = self.model.to_tokens(drawn.xs, drawn.ys)
-        return self._tokens[points]
+            self._drawn[points] = task.prompts(REFERENCE_PROMPTS, self.seed, Stream.REFERENCE)
+        return self.model.to_tokens(self._drawn[points].xs, self._drawn[points].ys)
 
     def means(self, names: set[str], tokens: Tokens) -> dict[str, Tensor]:
         """The mean activation at each position."""
-        prompts = self._prompts(tokens.shape[1])
+        length = tokens.shape[1]
+        prompts = self._prompts(length)
+        if self.model.is_hooked:
+            # A hook may act differently from call to call, or on the last position.
+            return self._take_means(names, prompts[:, :length])
         key = prompts.shape[1]
-        if missing := [name for name in names if (name, key) not in self._means]:
-            totals: dict[str, Tensor] = {}
-            for rows in self.model.batches(prompts):
-                for name, values in record(self.model, prompts[rows], missing)[1].items():
-                    totals[name] = totals.get(name, 0) + values.sum(0, keepdim=True)
-            self._means |= {(name, key): total / len(prompts) for name, total in totals.items()}
-        return {name: self._means[name, key][:, : tokens.shape[1]] for name in names}
+        if missing := {name for name in names if (name, key) not in self._means}:
+            taken = self._take_means(missing, prompts)
+            self._means |= {(name, key): mean for name, mean in taken.items()}
+        return {name: self._means[name, key][:, :length].to(tokens) for name in names}
+
+    def forget_stale_means(self) -> None:
+        if (now := digest(self.model)) != self._means_digest:
+            self._means, self._means_digest = {}, now
+
+    def _take_means(self, names: set[str], prompts: Tokens) -> dict[str, Tensor]:
+        totals: dict[str, Tensor] = {}
+        for rows in self.model.batches(prompts):
+            for name, values in record(self.model, prompts[rows], names)[1].items():
+                totals[name] = totals.get(name, 0) + values.sum(0, keepdim=True)
+        return {name: total / len(prompts) for name, total in totals.items()}
 
     def donors(self, names: set[str], tokens: Tokens) -> dict[str, Tensor]:
         """The activations of another prompt.
@@ -80,9 +93,10 @@ class Reference:
         prompts = self._prompts(tokens.shape[1])[:, : tokens.shape[1]]
         bits = tokens[:, :2].float().contiguous().view(torch.int32).long()
         first, pair = (bits.sum(-1).cumsum(1) % 1_000_003 % len(prompts)).T[[0, -1]]
-        _, start = record(self.model, prompts[first, :1], names)
+        # A user's hooks expect prompts of the full length.
+        _, start = record(self.model, prompts[first, : None if self.model.is_hooked else 1], names)
         _, rest = record(self.model, prompts[pair], names)
-        return {name: torch.cat([start[name], rest[name][:, 1:]], dim=1) for name in names}
+        return {name: torch.cat([start[name][:, :1], rest[name][:, 1:]], dim=1) for name in names}
 
 
 def _replace(sites: list[Site], rows: slice, values: Tensor | None, activation: Tensor) -> Tensor:
@@ -127,23 +141,19 @@ class Sweep:
     ) -> Float[Tensor, "intervention batch point y_dim"]:
         model, (xs, ys) = self.model, as_prompts(xs, ys)
         all_tokens = model.to_tokens(xs, ys)
+        if any(each.mode == "mean" and each.sites for each in interventions):
+            self.reference.forget_stale_means()
         starts = [
             min((s.layer for s in each.sites), default=len(model.blocks) - 1)
             for each in interventions
         ]
-        # For a single intervention, a clean pass would cost more than it saves.
-        names = {
-            layer: f"blocks.{layer}.hook_resid_pre" for layer in starts if layer and len(starts) > 1
-        }
         outputs = []
         for rows in model.batches(all_tokens):
-            tokens, batch = all_tokens[rows], []
-            clean = record(model, tokens, names.values(), rows=X_TOKENS)[1] if names else {}
-            for layer, edits in zip(starts, self.edits(interventions, tokens), strict=True):
-                resume = (layer, clean[names[layer]]) if layer in names else None
-                with hooked(model, edits):
-                    batch.append(model(tokens, rows=X_TOKENS, resume=resume))
-            outputs.append(torch.stack(batch))
+            tokens = all_tokens[rows]
+            # For a single intervention, a clean pass would cost more than it saves.
+            replay = Replay(model, tokens, starts if len(starts) > 1 else ())
+            batch = map(replay.predict, starts, self.edits(interventions, tokens))
+            outputs.append(torch.stack(list(batch)))
         return torch.cat(outputs, dim=1).to(ys)
 
     def errors(
@@ -184,10 +194,24 @@ class Effects:
 
 
 class Ablated:
+    """It follows its model: hooks and edits made later count from then on."""
+
     def __init__(self, sweep: Sweep, intervention: Intervention) -> None:
-        self.sweep, self.intervention, model = sweep, intervention, sweep.model
-        self.name = f"{model.name} without {intervention}"
-        self.task, self.origin, self.max_points = model.task, model.origin, model.max_points
+        self.sweep, self.intervention = sweep, intervention
+        self.task, self.max_points = sweep.model.task, sweep.model.max_points
+        self._name: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self._name or f"{self.sweep.model.name} without {self.intervention}"
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.sweep.model.origin
 
     def predict(self, xs: Inputs, ys: Labels) -> Labels:
         return self.sweep.predict([self.intervention], xs, ys)[0]

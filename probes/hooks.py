@@ -6,12 +6,13 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mechicl.errors import NotApplicable
 from mechicl.hardware import full_precision
 from mechicl.model import Transformer
-from mechicl.model.tokens import Tokens
+from mechicl.model.tokens import X_TOKENS, Tokens
+from mechicl.predictor import Labels
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, Task
 
@@ -34,15 +35,27 @@ def measurement(function: Callable[P, R]) -> Callable[P, R]:
 
 @contextmanager
 def hooked(model: Any, edits: Mapping[str, Edit]) -> Iterator[None]:
-    """`model` is anything with TransformerLens's `hook_dict`."""
+    """`model` is anything with TransformerLens's `hook_dict`. The user's hooks act first."""
     with ExitStack() as stack:
         for name, edit in edits.items():
-            point = model.hook_dict[name]
-            point.add_hook(lambda activation, hook, edit=edit: edit(activation))
-            handle = point.fwd_hooks[-1]
-            stack.callback(point.fwd_hooks.remove, handle)
-            stack.callback(handle.hook.remove)
+            if isinstance(model, Transformer):
+                part = _part_at(model, name)
+                handle = part.register_forward_hook(lambda _, __, out, edit=edit: edit(out))
+                stack.callback(handle.remove)
+            else:
+                point = model.hook_dict[name]
+                point.add_hook(lambda activation, hook, edit=edit: edit(activation))
+                stack.callback(point.fwd_hooks.remove, point.fwd_hooks[-1])
+                stack.callback(point.fwd_hooks[-1].hook.remove)
         yield
+
+
+def _part_at(model: Transformer, name: str) -> nn.Module:
+    """The hook point, or the module that a user has put in its place."""
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise NotApplicable(f"{model.name} has no {name}, which this probe needs.") from None
 
 
 def record(
@@ -56,6 +69,27 @@ def record(
 
     with hooked(model, {name: partial(keep, name) for name in names}):
         return model(tokens, **options), cache
+
+
+class Replay:
+    """Passes over the same tokens, each with edits from one of `layers` on.
+
+    They start from the stream of one unedited pass. A user's hooks would then be missed or applied
+    twice, so a model that has any makes whole passes.
+    """
+
+    def __init__(self, model: Transformer, tokens: Tokens, layers: Iterable[int]) -> None:
+        self.model, self.tokens = model, tokens
+        starts = {layer: f"blocks.{layer}.hook_resid_pre" for layer in layers if layer}
+        self._streams: dict[int, Tensor] = {}
+        if starts and not model.is_hooked:
+            _, cache = record(model, tokens, starts.values(), rows=X_TOKENS)
+            self._streams = {layer: cache[name] for layer, name in starts.items()}
+
+    def predict(self, layer: int, edits: Mapping[str, Edit]) -> Labels:
+        resume = (layer, self._streams[layer]) if layer in self._streams else None
+        with hooked(self.model, edits):
+            return self.model(self.tokens, rows=X_TOKENS, resume=resume)
 
 
 def at_each_layer(model: Transformer, name: str) -> list[str]:

@@ -1,12 +1,8 @@
-"""Patching activations from clean prompts into corrupted ones.
-
-TransformerLens's by-position patching counts positions on the last axis of the tokens, which here
-is the token's width. Use these functions for anything by position.
-"""
+"""Patching activations from clean prompts into corrupted ones."""
 
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -19,8 +15,16 @@ from mechicl.evaluation.bootstrap import Estimate, RunningMean
 from mechicl.model import Transformer
 from mechicl.model.tokens import X_TOKENS, Tokens, token_names
 from mechicl.predictor import Inputs, Labels
-from mechicl.probes.hooks import Edit, at_each_layer, hooked, measurement, record, require_heads
-from mechicl.probes.sites import Site, all_sites, parse_sites
+from mechicl.probes.hooks import (
+    Edit,
+    Replay,
+    at_each_layer,
+    hooked,
+    measurement,
+    record,
+    require_heads,
+)
+from mechicl.probes.sites import LABEL_SCALE, Site, all_sites, parse_sites
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
@@ -30,15 +34,50 @@ Cache: TypeAlias = dict[str, Tensor]
 Corruption: TypeAlias = Literal["labels", "inputs"]
 PROMPTS = 64
 MAX_PATHS = 5000
+# A squared difference under this share of the whole one is float32's rounding.
+_ROUNDING = 1e-8
+
+
+class Passes:
+    """One batch of corrupted `tokens`, and the activations of their `clean` counterparts."""
+
+    def __init__(self, model: Transformer, tokens: Tokens, clean: Cache) -> None:
+        self.model, self.tokens, self.clean = model, tokens, clean
+        self._latest: dict[Site, Cache] = {}
+
+    @cached_property
+    def _outputs(self) -> Cache:
+        sites = all_sites(self.model, "attn") + all_sites(self.model, "mlp")
+        return record(self.model, self.tokens, [site.hook for site in sites])[1]
+
+    def direct_from(self, sender: Site) -> Cache:
+        """Later queries, keys and values, with a clean `sender` and all other outputs frozen."""
+        if sender not in self._latest:
+            edits: dict[str, Edit] = {
+                name: partial(_overwrite, (), values)
+                for name, values in self._outputs.items()
+                if name != Site(sender.layer, "attn").hook
+            }
+            where = (slice(None), sender.head)
+            edits[sender.hook] = partial(_overwrite, where, self.clean[sender.hook])
+            later = range(sender.layer + 1, len(self.model.blocks))
+            names = [_input_hook(layer, kind) for layer in later for kind in "QKV"]
+            with hooked(self.model, edits):
+                self._latest = {sender: record(self.model, self.tokens, names)[1]}
+        return self._latest[sender]
+
+
+def _input_hook(layer: int, kind: str) -> str:
+    return f"blocks.{layer}.attn.hook_{kind.lower()}"
 
 
 class Patch(NamedTuple):
-    """`build` makes the edit of `hook` from the clean and the corrupted cache."""
+    """`build` makes the edit of `hook` for one batch."""
 
     columns: dict[str, Any]
     layer: int
     hook: str
-    build: Callable[[Cache, Cache], Edit]
+    build: Callable[[Passes], Edit]
 
 
 def _other_labels(task: Task, prompts: Prompts, rng: Generator) -> Pair:
@@ -82,26 +121,46 @@ def _apply(
     needs: set[str],
     pairs: Iterator[tuple[Tokens, Tokens]],
 ) -> pd.DataFrame:
-    starts, sums = at_each_layer(model, "hook_resid_pre"), RunningMean()
+    """With normalised labels, the scale that predictions get lies outside every block. It is held
+    at its clean value, and `label_scale` is the share that this alone restores.
+    """
+    scales = [site.hook for site in all_sites(model, LABEL_SCALE)]
+    sums = RunningMean()
+    whole_gap = by_scale = left = 0.0
     for all_clean, all_corrupted in pairs:
         for rows in model.batches(all_clean):
-            good, clean = record(model, all_clean[rows], needs)
-            bad, corrupted = record(model, all_corrupted[rows], needs | set(starts))
-            outputs = []
-            for patch in tracked("Patching", patches):
-                with hooked(model, {patch.hook: patch.build(clean, corrupted)}):
-                    resume = patch.layer, corrupted[starts[patch.layer]]
-                    outputs.append(model(all_corrupted[rows], rows=X_TOKENS, resume=resume)[:, -1])
-            good, bad = (output[:, X_TOKENS][:, -1:] for output in (good, bad))
+            tokens = all_corrupted[rows]
+            _, clean = record(model, all_clean[rows], [*needs, *scales])
+            held = {name: partial(_overwrite, (), clean[name]) for name in scales}
+            replay = Replay(model, tokens, {patch.layer for patch in patches})
+            passes, last = Passes(model, tokens, clean), len(model.blocks) - 1
+            outputs = [
+                replay.predict(patch.layer, {patch.hook: patch.build(passes)} | held)[:, -1]
+                for patch in tracked("Patching", patches)
+            ]
+            # Both by the same kernels, so that equal prompts leave a gap of exactly 0.
+            good = model(all_clean[rows], rows=X_TOKENS)[:, -1:]
+            bad = replay.predict(last, held)[:, -1:]
             moved = torch.stack(outputs, dim=1) - bad
             gap = (good - bad).expand_as(moved)
             sums.add(torch.stack([moved * gap, gap**2, moved**2], dim=-1).mean(2))
+            if held:
+                unscaled = replay.predict(last, {})[:, -1:]
+                whole_gap += float((good - unscaled).square().sum())
+                by_scale += float(((bad - unscaled) * (good - unscaled)).sum())
+                left += float((good - bad).square().sum())
+    if left < _ROUNDING * whole_gap:
+        raise NotApplicable(
+            f"These prompts differ only in the scale of their labels, which {model.name} carries "
+            "around its blocks. The label scale alone restores the whole prediction."
+        )
     along, gap, change = sums.result().draws.unbind(-1)
     if not gap[0].any():
         warnings.warn("Clean and corrupted prompts give the same last prediction.", stacklevel=1)
     table = pd.DataFrame([patch.columns for patch in patches])
     recovered = Estimate(along / gap.where(gap > 0, torch.nan))
-    return table.assign(**recovered.columns("recovered"), change=change[0].sqrt().numpy())
+    table = table.assign(**recovered.columns("recovered"), change=change[0].sqrt().numpy())
+    return table.assign(label_scale=by_scale / whole_gap) if whole_gap else table
 
 
 def _overwrite(where: tuple[Any, ...], values: Tensor, activation: Tensor) -> Tensor:
@@ -115,7 +174,7 @@ def _copy_over(columns: dict[str, Any], layer: int, hook: str, where: tuple[Any,
         {"layer": layer} | columns,
         layer,
         hook,
-        lambda clean, _: partial(_overwrite, where, clean[hook]),
+        lambda passes: partial(_overwrite, where, passes.clean[hook]),
     )
 
 
@@ -160,16 +219,8 @@ def activation_patching(
     return _apply(model, patches, {patch.hook for patch in patches}, pairs)
 
 
-def _along_path(
-    model: Transformer, sender: Site, receiver: Site, kind: str, clean: Cache, corrupted: Cache
-) -> Edit:
-    block = model.blocks[receiver.layer]
-    difference = (clean[sender.hook] - corrupted[sender.hook])[:, :, sender.head]
-    written = difference @ model.blocks[sender.layer].attn.W_O[sender.head]
-    stream = corrupted[f"blocks.{receiver.layer}.hook_resid_pre"] + written
-    weight, bias = (getattr(block.attn, f"{name}_{kind}") for name in ("W", "b"))
-    values = block.attn.project(block.ln1(stream), weight, bias)
-    return partial(_overwrite, (slice(None), receiver.head), values)
+def _along_path(sender: Site, receiver: Site, hook: str, passes: Passes) -> Edit:
+    return partial(_overwrite, (slice(None), receiver.head), passes.direct_from(sender)[hook])
 
 
 def path_patching(
@@ -204,8 +255,8 @@ def path_patching(
                 "kind": kind,
             },
             r.layer,
-            f"blocks.{r.layer}.attn.hook_{kind.lower()}",
-            partial(_along_path, model, s, r, kind),
+            _input_hook(r.layer, kind),
+            partial(_along_path, s, r, _input_hook(r.layer, kind)),
         )
         for kind, s, r in product("QKV", ends[0], ends[1])
         if s.layer < r.layer

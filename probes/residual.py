@@ -11,11 +11,12 @@ from torch.nn.functional import one_hot, pad
 
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
 from mechicl.model import Transformer
+from mechicl.model.edits import is_hooked
 from mechicl.model.layers import LayerNorm, Residual
 from mechicl.model.tokens import X_TOKENS, Tokens
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.hooks import PROMPTS, at_each_layer, batches, measurement, record
-from mechicl.probes.sites import all_sites
+from mechicl.probes.sites import OUTPUT_SCALE, all_sites
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import GaussianMixture, Mixture, Prompts, Task
 
@@ -24,16 +25,19 @@ _LARGEST_LATENT = 64
 
 
 class DirectEffect:
-    """One pass, with the final LayerNorm's scale held as it was, which makes the read-out linear.
-
-    TransformerLens's `apply_ln_to_stack` leaves out the gain and bias, so its parts would not sum.
-    """
+    """One pass, with the final LayerNorm's scale held as it was, so that the read-out is linear."""
 
     def __init__(self, model: Transformer, tokens: Tokens, names: Iterable[str]) -> None:
-        scales = [n for n in ("ln_final.hook_scale", "hook_label_scale") if n in model.hook_dict]
-        self.model, self.cache = model, record(model, tokens, [*names, *scales])[1]
+        scales = [n for n in ("ln_final.hook_scale", OUTPUT_SCALE) if n in model.hook_dict]
+        # Where a user edits the heads' results, those are no longer z times W_O.
+        results = set(at_each_layer(model, "attn.hook_result"))
+        edited = [
+            name for name, part in model.named_modules() if name in results and is_hooked(part)
+        ]
+        self.model = model
+        self.output, self.cache = record(model, tokens, [*names, *scales, *edited])
         ones = torch.ones_like(tokens[..., :1])
-        self.label_scale = self.cache.get("hook_label_scale", ones)[:, X_TOKENS]
+        self.label_scale = self.cache.get(OUTPUT_SCALE, ones)[:, X_TOKENS]
         self.scale = self.label_scale / self.cache.get("ln_final.hook_scale", ones)[:, X_TOKENS]
         self.weight: Tensor = model.unembed.W_U
         self.bias: Tensor = model.unembed.b_U
@@ -46,6 +50,9 @@ class DirectEffect:
         return self.cache[name][:, X_TOKENS] @ self.weight * self.scale
 
     def of_heads(self, layer: int) -> Float[Tensor, "batch head point y_dim"]:
+        if (name := f"blocks.{layer}.attn.hook_result") in self.cache:
+            results = self.cache[name][:, X_TOKENS].transpose(1, 2)
+            return results @ self.weight * self.scale[:, None]
         z = self.cache[f"blocks.{layer}.attn.hook_z"][:, X_TOKENS].transpose(1, 2)
         return z @ (self.model.blocks[layer].attn.W_O @ self.weight) * self.scale[:, None]
 
@@ -57,14 +64,20 @@ class DirectEffect:
 
 @measurement
 def contributions(model: Transformer, xs: Inputs, ys: Labels) -> dict[str, Labels]:
-    """Each part's direct contribution to each prediction. They sum to the prediction."""
+    """Each part's direct contribution to each prediction. They sum to the prediction.
+
+    On a model with hooks, the part `hooks` is what they add to the stream or to the read-out.
+    """
     layers, mlps = all_sites(model, "attn"), all_sites(model, "mlp")
     names = ["blocks.0.hook_resid_pre", *{site.hook for site in all_sites(model, "head") + mlps}]
     effect = DirectEffect(model, model.to_tokens(xs, ys), names)
     heads = [head for site in layers for head in effect.of_heads(site.layer).unbind(1)]
     parts = {"embedding": effect.of(names[0])}
     parts |= {str(site): part for site, part in zip(all_sites(model, "head"), heads, strict=True)}
-    return parts | {str(site): effect.of(site.hook) for site in mlps} | {"bias": effect.of_biases()}
+    parts |= {str(site): effect.of(site.hook) for site in mlps} | {"bias": effect.of_biases()}
+    if model.is_hooked:
+        parts["hooks"] = effect.output[:, X_TOKENS] - sum(parts.values())
+    return parts
 
 
 def attribution(
@@ -81,12 +94,16 @@ def attribution(
     return pd.DataFrame({"site": list(parts)} | shares.columns("share"))
 
 
+def _depths(model: Transformer) -> list[str]:
+    return ["blocks.0.hook_resid_pre", *at_each_layer(model, "hook_resid_post")]
+
+
 @measurement
 def streams(
     model: Transformer, tokens: Tokens
 ) -> tuple[Float[Tensor, "depth batch point d_model"], Tensor]:
     """The stream at x tokens after 0, 1, ... blocks, and the scale that predictions get."""
-    names = ["blocks.0.hook_resid_pre", *at_each_layer(model, "hook_resid_post")]
+    names = _depths(model)
     effect = DirectEffect(model, tokens, names)
     return torch.stack([effect.cache[name][:, X_TOKENS] for name in names]), effect.label_scale
 
@@ -96,8 +113,11 @@ def layer_predictions(
     model: Transformer, xs: Inputs, ys: Labels
 ) -> Float[Tensor, "depth batch point y_dim"]:
     """The model's own read-out, applied after 0, 1, ... blocks."""
-    residuals, scale = streams(model, model.to_tokens(xs, ys))
-    return torch.stack([model.unembed(model.ln_final(each)) * scale for each in residuals])
+    *earlier, _ = _depths(model)
+    effect = DirectEffect(model, model.to_tokens(xs, ys), earlier)
+    # Hooks on the read-out see every token, as they do in a pass.
+    read = [model.unembed(model.ln_final(effect.cache[name]))[:, X_TOKENS] for name in earlier]
+    return torch.stack([*(each * effect.label_scale for each in read), effect.output[:, X_TOKENS]])
 
 
 def layer_readout(

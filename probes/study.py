@@ -20,7 +20,7 @@ from mechicl.probes.ablation import MODES, Effects, Intervention, Mode, Sweep
 from mechicl.probes.circuits import with_clear_pattern, with_controls
 from mechicl.probes.heads import prefix_matching
 from mechicl.probes.hooks import PROMPTS
-from mechicl.probes.sites import Site, all_sites, head_site, parse_sites
+from mechicl.probes.sites import LABEL_SCALE, Site, all_sites, head_site, parse_sites
 from mechicl.progress import Progress
 from mechicl.values import Value
 
@@ -69,6 +69,8 @@ def _rows(model: Transformer, plan: Plan) -> list[Row]:
         return [Row("chosen", "+".join(map(str, sites)), [sites]) for sites in chosen]
     layers = {"all attention": all_sites(model, "attn"), "all MLPs": all_sites(model, "mlp")}
     rows = [Row("whole", name, [tuple(sites)]) for name, sites in layers.items() if sites]
+    # Labels reach the prediction by this route too, whichever blocks are ablated.
+    rows += [Row("whole", "the label scale", [(site,)]) for site in all_sites(model, LABEL_SCALE)]
     singles = sorted((site for sites in layers.values() for site in sites), key=lambda s: s.layer)
     rows += [Row("layer", str(site), [(site,)]) for site in singles]
     rows += [Row("head", str(site), [(site,)]) for site in all_sites(model, "head")]
@@ -109,8 +111,9 @@ def run_study(
         for name, sweep, rows, test in progress.over(work):
             table = _measure(plan, sweep, rows, test, beside)
             origin = sweep.model.origin
-            untrained = origin is not None and test.task.points > origin.trained_points
-            table.insert(0, "test", test.name + " (untrained positions)" * untrained)
+            untrained = origin and origin.untrained(test.task)
+            name_of_test = f"{test.name} (untrained {untrained})" if untrained else test.name
+            table.insert(0, "test", name_of_test)
             table.insert(0, "run", name)
             tables.append(table)
     return pd.concat(tables, ignore_index=True)
@@ -134,5 +137,8 @@ def _measure(
     if beside:
         errors.append(summarise(score(panel_of(beside), test, plan.prompts, plan.seed), test).draws)
         for name, other in beside.items():
-            table.loc[len(table)] = ("whole", f"{name} ({other.architecture.blocks})", TRAINED, "")
+            about: str = other.architecture.blocks
+            if untrained := other.origin and other.origin.untrained(test.task):
+                about = f"{about}, untrained {untrained}"
+            table.loc[len(table)] = ("whole", f"{name} ({about})", TRAINED, "")
     return table.join(Effects(effects.zero, effects.intact, Estimate(torch.cat(errors, 1))).table())

@@ -157,7 +157,27 @@ def test_the_parts_sum_to_the_prediction(shape):
     predicted = model.predict(p.xs, p.ys)
     assert_close(sum(probes.contributions(model, p.xs, p.ys).values()), predicted)
     assert_close(probes.layer_predictions(model, p.xs, p.ys)[-1], predicted)
-    assert probes.attribution(model, prompts=4)["share"].sum() == pytest.approx(1)
+
+
+def test_a_share_is_what_the_prediction_loses_without_that_part():
+    """Without LayerNorm, the last layer's parts have no effect but their direct one."""
+    model = random_model(layer_norm=False, blocks="attention-only")
+    p, shares = model.task.prompts(8), probes.attribution(model, prompts=8).set_index("site")
+    whole = model.predict(p.xs, p.ys)
+    for site in ("L1H0", "L1H1"):
+        lost = whole - probes.ablate(model, site, "zero").predict(p.xs, p.ys)
+        expected = float((lost * whole).sum() / whole.square().sum())
+        assert shares["share"][site] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [{}, {"normalise_labels": True}], ids=str)
+def test_the_read_out_after_a_block_is_the_model_cut_off_there(shape):
+    task = named_task("linear", dim=3, points=7)
+    model, cut = random_model(task, **shape), random_model(task, layers=1, **shape)
+    cut.load_state_dict(model.state_dict(), strict=False)
+    table = probes.layer_readout(model, prompts=8).query("blocks == 1")
+    expected = mechicl.evaluate(cut, "in-distribution", prompts=8)
+    assert table["error"].tolist() == pytest.approx(expected["error"].tolist(), rel=1e-4)
 
 
 def test_linear_probes_read_what_is_there_and_no_more():

@@ -1,6 +1,5 @@
 import copy
 import json
-from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -86,24 +85,76 @@ def test_patching_by_position_covers_every_token(model):
     )
 
 
-@pytest.mark.parametrize("name", probes.PROBES)
-def test_a_probe_leaves_the_model_and_its_hooks_even_when_interrupted(tiny_run, name):
-    model, calls = tiny_run.model(), []
-    weights = copy.deepcopy(model.state_dict())
+def test_a_path_is_what_the_sender_writes_as_the_receiver_reads_it():
+    model = random_model(layers=3)
+    p, q = model.task.prompts(6), model.task.prompts(6, seed=1)
+    good, clean = model.run_with_cache(model.to_tokens(p.xs, p.ys))
+    bad, corrupted = model.run_with_cache(tokens := model.to_tokens(q.xs, q.ys))
+    table = probes.path_patching(
+        model, (p.xs, p.ys), (q.xs, q.ys), senders="L0H1", receivers="L2H0"
+    )
+    written = (clean["z", 0] - corrupted["z", 0])[:, :, 1] @ model.W_O[0, 1]
+    read, attention = model.blocks[2].ln1(corrupted["resid_pre", 2] + written), model.blocks[2].attn
+    for row in table.itertuples():
+
+        def patch(value, hook, kind=row.kind):
+            weight, bias = (getattr(attention, f"{name}_{kind}")[0] for name in "Wb")
+            value[:, :, 0] = read @ weight + bias
+
+        name = f"blocks.2.attn.hook_{row.kind.lower()}"
+        moved = (model.run_with_hooks(tokens, fwd_hooks=[(name, patch)]) - bad)[:, -2].detach()
+        gap = (good - bad)[:, -2].detach()
+        assert row.recovered == pytest.approx(float((moved * gap).sum() / (gap**2).sum()), abs=1e-5)
+        assert row.change == pytest.approx(float(moved.square().mean().sqrt()), rel=1e-3)
+    assert table["kind"].tolist() == list("QKV")
+
+
+def test_with_normalised_labels_the_only_attention_layer_restores_everything():
+    model = random_model(layers=1, normalise_labels=True)
+    table = probes.activation_patching(model, by="layer", prompts=16)
+    assert table.query("part == 'attn'")["recovered"].item() == pytest.approx(1, abs=1e-4)
+    p = model.task.prompts(8)
+    # Labels of the other sign have the same scale, which therefore restores nothing.
+    table = probes.activation_patching(model, (p.xs, p.ys), (p.xs, -p.ys))
+    assert table["label_scale"].abs().max() < 1e-6
+    table = probes.activation_patching(model, (p.xs, p.ys), (p.xs, -3 * p.ys))
+    clean, flipped = (model.predict(p.xs, ys)[:, -1] for ys in (p.ys, -p.ys))
+    gap = clean - 3 * flipped
+    share = float((-2 * flipped * gap).sum() / gap.square().sum())
+    assert table["label_scale"].tolist() == pytest.approx([share] * 2, rel=1e-4)
+    for factor in (2, 3):
+        with pytest.raises(NotApplicable, match="only in the scale"):
+            probes.activation_patching(model, (p.xs, p.ys), (p.xs, factor * p.ys))
+
+
+def test_labels_reach_no_prediction_without_attention_and_the_label_scale():
+    model = random_model(normalise_labels=True)
+    p = model.task.prompts(4)
+    leaky, blind = (ablate(model, f"L0.attn L1.attn {more}") for more in ("", "label-scale"))
+    assert_close(leaky.predict(p.xs, 2 * p.ys), 2 * leaky.predict(p.xs, p.ys))
+    assert_close(blind.predict(p.xs, 2 * p.ys), blind.predict(p.xs, p.ys))
+    plan = probes.Plan(prompts=4, replacements="zero", tests="in-distribution")
+    row = probes.ablation_report(model, plan).table.query("site == 'the label scale'")
+    assert row["error"].item() == pytest.approx(row["zero_error"].item())
+
+
+@pytest.mark.parametrize("name", sorted(probes.PROBES.keys() - {"composition"}))
+def test_a_probe_leaves_the_model_and_its_hooks_when_interrupted(tiny_run, tmp_path, name):
+    """Composition is left out, since it reads only weights."""
+    run = mechicl.train("lines-hole", tmp_path, TINY, device="cpu") if name == "hole" else tiny_run
+    rivals = {"rivals": ["least-squares", "zero"]} if name == "class-preference" else {}
+    model, calls = run.model(), []
 
     def interrupt(activation, hook):
         calls.append(1)
         if len(calls) == 2:
             raise KeyboardInterrupt
 
-    model.add_hook("blocks.1.hook_resid_post", interrupt)
-    with suppress(KeyboardInterrupt, NotApplicable):
-        probes.probe(name, model, prompts=300)
-    hooks = {key: (len(p.fwd_hooks), len(p._forward_hooks)) for key, p in model.hook_dict.items()}
-    assert {key: count for key, count in hooks.items() if count != (0, 0)} == {
-        "blocks.1.hook_resid_post": (1, 1)
-    }
-    assert_close(model.state_dict(), weights, atol=0, rtol=0)
+    model.add_hook("hook_embed", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        probes.probe(name, model, rivals, prompts=300, companions=False)
+    assert (model.origin.hooks, model.origin.edited) == (("hook_embed",), False)
+    assert len(model.hook_embed._forward_hooks) == len(model.hook_embed.fwd_hooks) == 1
 
 
 @pytest.mark.parametrize(
