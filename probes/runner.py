@@ -15,6 +15,7 @@ from mechicl.evaluation.suites import build_tests
 from mechicl.language import PREFIX, LanguageModel
 from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES, Probe
 from mechicl.probes.snapshots import last_snapshot, on_snapshots, over_training
+from mechicl.probes.untrained import run_marked, untrained_in
 from mechicl.report import Page, Section
 from mechicl.report.page import Document, about_task, provenance
 from mechicl.store import Run, load
@@ -28,12 +29,18 @@ _SHORT_TABLE = 30
 
 @dataclass(frozen=True, repr=False)
 class Probed(Document):
-    """The table of a probe, and those of its companions. In a notebook it shows as a page."""
+    """The table of a probe, and those of its companions. In a notebook it shows as a page.
+
+    What it says of the subject is noted at once, since hooks may come off before it is shown.
+    """
 
     subject: Any
     results: Mapping[str, tuple[Probe, pd.DataFrame]]
     options: Mapping[str, Any]
     test: str | None
+    name: str
+    untrained: str
+    provenance: Mapping[str, dict[str, Any]]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -42,7 +49,10 @@ class Probed(Document):
     @property
     def findings(self) -> list[str]:
         """Of the last snapshot, if there are several."""
-        return self._shift() + [
+        opening = self._shift()
+        if self.untrained:
+            opening.append(f"The prompts reach {self.untrained} that {self.name} never trained on.")
+        return opening + [
             line
             for probe, table in self.results.values()
             for line in probe.findings(last_snapshot(table))
@@ -67,7 +77,7 @@ class Probed(Document):
         }
         if task := self.options.get("task"):
             used["tested on"] = flatten({"task": task.dump()})
-        return used | provenance([self.subject])
+        return used | dict(self.provenance)
 
     def html(self) -> str:
         sections = []
@@ -84,10 +94,7 @@ class Probed(Document):
                     last if len(last) <= _SHORT_TABLE or not figures else None,
                 )
             )
-        title = (
-            f"{next(iter(self.results))}: "
-            f"{getattr(self.subject, 'name', getattr(self.subject, 'kind', ''))}"
-        )
+        title = f"{next(iter(self.results))}: {self.name}"
         task = self.options.get("task") or getattr(self.subject, "task", None)
         opening = [about_task(task)] if task else []
         return Page(title, opening + self.findings, sections, self._footer()).html()
@@ -132,17 +139,24 @@ def probe(
     if isinstance(subject, str):
         subject = estimator(subject, options.get("task") or Task())
     if snapshots:
-        return Probed(
-            subject, {name: (chosen, on_snapshots(chosen, subject, options))}, options, suite
-        )
-    results = {name: (chosen, chosen.run(subject, options))}
-    for other in chosen.companions if companions else ():
+        results = {name: (chosen, on_snapshots(chosen, subject, options))}
+    else:
+        results = {name: (chosen, run_marked(chosen, subject, options))}
+    for other in chosen.companions if companions and not snapshots else ():
         taken = {key: value for key, value in options.items() if key in probes[other].options}
         # One page shows one task.
         if ("task" in taken) == ("task" in options):
             with suppress(NotApplicable):
-                results[other] = probes[other], probes[other].run(subject, taken)
-    return Probed(subject, results, options, suite)
+                results[other] = probes[other], run_marked(probes[other], subject, taken)
+    return Probed(
+        subject,
+        results,
+        options,
+        suite,
+        name=getattr(subject, "name", getattr(subject, "kind", "")),
+        untrained=untrained_in(chosen, subject, options),
+        provenance=provenance([subject]),
+    )
 
 
 def _shifted_task(subject: Any, shift: Mapping[str, Any], suite: str | None) -> Task:

@@ -6,8 +6,12 @@ import pytest
 from conftest import TINY
 
 import mechicl
-from mechicl.store import fit, make_spec
+from mechicl import UserError, probes
+from mechicl.store import Run, fit, make_spec
+from mechicl.store.run import checkpoint_file
 from mechicl.tasks import Task
+from mechicl.viewer.session import Choice, Session
+from mechicl.viewer.shown import Shown
 
 WIDE = TINY | {"task": "linear", "task.dim": 6, "steps": 120}
 
@@ -54,8 +58,50 @@ def test_a_run_inherits_the_dimensions_of_its_parent(tmp_path):
     assert child.model().origin.trained_dim == 6
 
 
+def test_probes_mark_what_a_snapshot_never_trained_on(tmp_path):
+    run = fit(make_spec("lines", WIDE | {"curriculum": {"dim": 1, "points": 9}}), tmp_path, "cpu")
+    early, plan = run.model(run.snapshots[2]), probes.Plan(sites="L0H0", prompts=4)
+    probed = probes.probe("entropy", early, prompts=4)
+    assert set(probed.table["untrained"]) == {"dimensions"}
+    assert f"dimensions that {early.name} never trained on" in probed.findings[0]
+    assert "untrained" not in probes.probe("composition", early).table
+    assert "untrained" not in probes.probe("entropy", run.model(), prompts=4).table
+    longer = probes.probe("entropy", run.model(), {"task.points": 12}, prompts=4)
+    assert set(longer.table["untrained"]) == {"positions"}
+    table = probes.probe("entropy", run.model(), snapshots=True, prompts=4).table
+    marks = table.groupby("step")["untrained"].first()
+    assert marks.iloc[[0, 2, -1]].tolist() == ["positions and dimensions", "dimensions", ""]
+    assert "(untrained dimensions)" in probes.ablation_report(early, plan).table["test"][0]
+    prompt, session = run.spec.task.prompts(1), Session(run)
+    shown = Shown(prompt.xs, prompt.ys, None, 1.0)
+    said = [session.frame(shown, run.snapshots[i], Choice(), "zero")[2] for i in (2, -1)]
+    assert said[0].endswith("reaches untrained dimensions.")
+    assert "untrained" not in said[1]
+
+
+def test_a_run_held_while_training_goes_on_is_not_damaged(tmp_path):
+    held = []
+
+    def hold(trainer):
+        if trainer.step == 40:
+            held.append(run := Run(tmp_path))
+            held.append(run.metrics)
+
+    fit(make_spec("lines", TINY), tmp_path, "cpu", hold)
+    run, metrics = held
+    assert run.metrics.equals(metrics)
+    assert run.model(run.snapshots[-1]).origin.step < 40
+    with pytest.raises(UserError, match="has trained on since"):
+        run.tensors(checkpoint_file(run.step))
+    next(tmp_path.glob("metrics-*")).unlink()
+    with pytest.raises(UserError, match="is damaged"):
+        run.metric_rows()
+
+
 def test_only_the_bundled_model_is_called_bundled(tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert mechicl.load("lines").origin.bundled
+    assert "bundled with mechicl" in probes.probe("composition", "lines").html()
     shutil.copytree(tiny_run.folder, "lines")
     assert not mechicl.load("lines").origin.bundled
+    assert "bundled with mechicl" not in probes.probe("composition", "lines").html()

@@ -13,7 +13,8 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from mechicl.files import write_atomically
-from mechicl.model import Transformer
+from mechicl.language import LanguageModel
+from mechicl.model import Origin, Transformer
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
@@ -65,21 +66,37 @@ class Page(Document):
 
 def about_task(task: Task) -> str:
     formula = first_line(type(task.base_function)).replace("`", "")
-    scale = f", divided by {task.error_scale:.4g}" * (task.error_scale != 1)
+    scale = "" if task.error_scale == 1 else f", divided by {task.error_scale:.4g}"
     return (
         f"The task is {task.describe()}. Its function: {formula or 'not described.'} "
-        f"Errors on it are mean squared errors{scale}, and intervals are 95% bootstrap intervals."
+        f"Errors on it are mean squared errors{scale}, with 95% intervals."
     )
 
 
 def provenance(predictors: Iterable[object]) -> dict[str, dict[str, Any]]:
-    """For a page's foot: the spec, recipe and set-up of each model that has a run."""
+    """For a page's foot: where each model is from, what was done to it, and how it was trained."""
     footer = {}
     for model in predictors:
-        if isinstance(model, Transformer) and model.origin:
-            run = Run(model.origin.folder)
-            facts = {key: value for key, value in run.spec.settings().items() if value is not None}
-            facts["recipe"] += f" ({RECIPES[run.spec.recipe].summary})"
-            set_up = run.record["environments"][-1:] or [{"imported": "yes"}]
-            footer[model.name] = facts | {k: v for k, v in set_up[0].items() if k != "from_step"}
+        if isinstance(model, Transformer) and (origin := model.origin):
+            footer[model.name] = _source(origin) | _training(Run(origin.folder))
+        elif isinstance(model, LanguageModel):
+            footer[model.name] = {"precision": model.precision}
     return footer
+
+
+def _source(origin: Origin) -> dict[str, str]:
+    facts = {}
+    if origin.bundled:
+        facts["source"] = "bundled with mechicl, and not trained here"
+    if origin.edited:
+        facts["edited"] = f"its weights or parts differ from those of {origin.name}, trained thus"
+    if origin.hooks:
+        facts["hooks"] = ", ".join(origin.hooks)
+    return facts
+
+
+def _training(run: Run) -> dict[str, Any]:
+    facts = {key: value for key, value in run.spec.settings().items() if value is not None}
+    facts["recipe"] += f" ({RECIPES[run.spec.recipe].summary})"
+    set_up = run.record["environments"][-1:] or [{"imported": "yes"}]
+    return facts | {key: value for key, value in set_up[0].items() if key != "from_step"}

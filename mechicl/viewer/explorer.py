@@ -87,7 +87,7 @@ def _panel(name: str, session: Session) -> html.Div:
     )
     return html.Div(
         [
-            html.H2(session.run.name),
+            html.H2(session.run.name + (" (bundled)" if session.run.bundled else "")),
             html.Div(
                 [html.Span("Training step", className="caption"), slider], hidden=len(steps) == 1
             ),

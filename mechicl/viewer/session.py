@@ -135,13 +135,11 @@ class Session:
             f"Step {step}, point {k}: prediction {numbers(predicted[0, k])}; "
             f"label {numbers(shown.ys[0, k])}."
         )
-        untrained = model.origin is not None and points > model.origin.trained_points
-        return (
-            packed,
-            plot,
-            f"{result} Error on the later half: "
-            f"{error:.4g}.{' The prompt reaches untrained positions.' * untrained}",
-        )
+        result += f" Error on the later half: {error:.4g}."
+        origin = model.origin
+        if untrained := origin and origin.untrained(model.task, points):
+            result += f" The prompt reaches untrained {untrained}."
+        return packed, plot, result
 
     def plan(self, choice: Choice, mode: Mode) -> str:
         """A plan for `mechicl ablate`. JSON's lists of strings are TOML's too."""
