@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda:0")
 MEMORY = 16 * 2**30
@@ -25,7 +25,9 @@ MAY_MIX |= {"_has_compatible_shallow_copy_type"}
 
 
 def tensors_in(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def storage_of(tensor):
@@ -75,7 +77,7 @@ class Card(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cuda", "cpu", "type_as"):
             return self.move(name, *args, **kwargs)
-        inputs = tensors_in((args, kwargs))
+        inputs = tensors_in((*args, *kwargs.values()))
         used = any(map(on_card, inputs))
         if used:
             self.check(name, args, inputs)

@@ -8,13 +8,14 @@ from unittest import mock
 import pytest
 import torch
 from conftest import TINY, tiny_flags
+from step_faults import FAULTS, frozen_rate, plant, stale_batch, with_muon_on
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 import mechicl
 from mechicl import Run, make_spec, progress
 from mechicl.store.fit import fit, fit_together
-from mechicl.training import Trainer, acceleration, muon
+from mechicl.training import Trainer, acceleration
 from mechicl.training.acceleration import (
     CompilationFailed,
     capture_step,
@@ -109,77 +110,11 @@ def test_a_sound_cuda_step_raises_no_alarm(cuda, either_precision, changes):
     assert worst_gap(step).size < 0.5
 
 
-def with_muon_on(step, change):
-    """Have this step alone orthogonalise in another way."""
-    real = muon.orthogonalise
-    step.muon.step = mock.patch.object(muon, "orthogonalise", partial(change, real))(step.muon.step)
-
-
 def test_muon_may_round_in_another_way(either_precision):
     # One dimension gives gradients of low rank, whose other directions are all rounding.
     step = padded_step([make_spec("lines", {"batch_size": 4, "model.layers": 1})], CPU)
     with_muon_on(step, lambda orthogonalise, matrices: orthogonalise(1.37 * matrices))
     assert worst_gap(step).size < 0.5
-
-
-def frozen_rate(step):
-    step.adam.param_groups[0]["lr"] = 1e-3  # a Python number, which the capture keeps
-
-
-def frozen_muon_rate(step):
-    step.muon.step = lambda _, real=step.muon.step: real(1e-3)
-
-
-def stale_batch(step):
-    step.load = lambda batches, real=step.load: step.lengths or real(batches)
-
-
-def stale_inputs(step):
-    old = step.xs.clone()
-    step.run = lambda: step(old, step.ys)
-
-
-def stale_mask(step):
-    step.run = lambda real=step.run: (step.active.fill_(1), real())
-
-
-def stale_position_weights(step):
-    step.run = lambda real=step.run: (step.position_weights.fill_(1), real())
-
-
-def no_clipping(step):
-    step.clip = lambda: None
-
-
-def reversed_muon(step):
-    with_muon_on(step, lambda orthogonalise, matrices: -orthogonalise(matrices))
-
-
-def idle_muon(step):
-    with_muon_on(step, lambda _, matrices: 0 * matrices)
-
-
-def nan_gradient(step):
-    step.weights["blocks.0.attn.W_Q"].register_hook(lambda gradient: gradient * torch.nan)
-
-
-def lost_gradient(step):
-    step.weights["blocks.0.attn.W_V"].register_hook(lambda gradient: gradient * 0)
-
-
-FAULTS = [
-    frozen_rate,
-    frozen_muon_rate,
-    stale_batch,
-    stale_inputs,
-    stale_mask,
-    stale_position_weights,
-    no_clipping,
-    reversed_muon,
-    idle_muon,
-    nan_gradient,
-    lost_gradient,
-]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -188,15 +123,6 @@ def test_a_fault_in_a_cuda_step_is_caught(cuda, either_precision, fault):
     fault(step)
     capture_step(step)
     assert not worst_gap(step).is_rounding
-
-
-def plant(monkeypatch, fault):
-    def faulty(*arguments):
-        fault(step := padded_step(*arguments))
-        return step
-
-    for module in ("training.acceleration", "check"):
-        monkeypatch.setattr(f"mechicl.{module}.padded_step", faulty)
 
 
 @pytest.mark.parametrize(("fault", "members"), [(frozen_rate, 1), (stale_batch, 2)])

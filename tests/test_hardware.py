@@ -156,6 +156,23 @@ def test_a_users_precision_changes_no_weight(default_precision_afterwards, tiny_
     assert run.model().W_in.equal(tiny_run.model().W_in)
 
 
+FREED_ARRAYS = """
+import sys, numpy, psutil, mechicl
+mechicl.load("lines")
+mechicl.train("lines", sys.argv[1], {"model.layers": 1}, steps=1, device="cpu")
+before = psutil.Process().memory_info().rss
+arrays = [numpy.ones(2**21) for _ in range(16)]
+del arrays
+print((psutil.Process().memory_info().rss - before) // 2**20)
+"""
+
+
+@linux_only
+def test_a_library_call_leaves_the_allocator_alone(tmp_path):
+    line = [sys.executable, "-c", FREED_ARRAYS, tmp_path]
+    assert int(subprocess.run(line, capture_output=True, check=True).stdout) < 128  # of 256 MiB
+
+
 def test_output_is_utf_8_whatever_the_code_page():
     windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
     line = [sys.executable, "-m", "mechicl", "list"]
