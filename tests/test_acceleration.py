@@ -218,9 +218,13 @@ def test_a_failed_capture_loses_nothing_and_names_eager(cli, simulated, always_c
     assert Run("run").finished
 
 
-def test_a_fast_step_that_does_not_fit_gives_way_to_the_plain_one(cli, simulated, monkeypatch):
-    monkeypatch.setattr(PaddedStep, "run", mock.Mock(side_effect=torch.OutOfMemoryError))
-    with pytest.warns(UserWarning, match="plain step, as the fast one needs more memory"):
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [(torch.OutOfMemoryError, "needs more memory"), (RuntimeError("no kernel"), "failed.*kernel")],
+)
+def test_a_fast_step_that_cannot_run_gives_way(cli, simulated, monkeypatch, error, reason):
+    monkeypatch.setattr(PaddedStep, "run", mock.Mock(side_effect=error))
+    with pytest.warns(UserWarning, match=f"plain step, as the fast one {reason}"):
         cli(*TRAIN)
     assert Run("run").finished
 

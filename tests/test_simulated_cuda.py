@@ -14,6 +14,8 @@ from mechicl import check
 from mechicl.cli import COMMANDS
 from mechicl.estimators import Estimator
 from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
+from mechicl.viewer.session import Choice, Session
+from mechicl.viewer.shown import Shown, as_table
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -148,6 +150,16 @@ def test_view(cli, tiny_run, tiny_language_model):
     cli("view", tiny_run.folder, "--out=run.html")
     cli("view", tiny_language_model, "--text=a b a", "--out=text.html")
     assert Path("run.html").exists() and Path("text.html").exists()
+
+
+def test_the_explorer_shows_what_the_cpu_would(tiny_run):
+    drawn = tiny_run.spec.task.prompts(1)
+    shown = Shown.read(as_table(drawn), tiny_run.spec.task, drawn)
+    card, cpu = (
+        Session(tiny_run, device).frame(shown, tiny_run.step, Choice(ablated=("L0H1",)), "mean")
+        for device in ("cuda", "cpu")
+    )
+    assert card[-1] == cpu[-1]
 
 
 def test_sweep(cli):

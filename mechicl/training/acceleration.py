@@ -80,10 +80,12 @@ def _proven_step(
         gap = worst_gap(step)
         if gap.is_rounding:
             return step, [*used, "captured"]
-        problem = f"disagrees with it: {gap}. Please report this, with `mechicl check`'s table"
+        problem = f"disagrees with it: {gap}. Please report this, with `mechicl check`'s table."
     except torch.OutOfMemoryError:
-        problem = "needs more memory than the card has free"
-    warnings.warn(f"Training takes the plain step, as the fast one {problem}.", stacklevel=1)
+        problem = "needs more memory than the card has free."
+    except RuntimeError as error:
+        problem = f"failed with {one_line(error)}"
+    warnings.warn(f"Training takes the plain step, as the fast one {problem}", stacklevel=1)
     return None, []
 
 
