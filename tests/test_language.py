@@ -9,7 +9,7 @@ import torch
 from conftest import save_language_model
 
 from mechicl import LanguageModel, UserError, probes
-from mechicl.language import answer
+from mechicl.language import Question, Script, answer
 from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
 from mechicl.probes import language_heads, language_tasks
 from mechicl.probes.ablation import Intervention, edits_for
@@ -55,19 +55,29 @@ def test_one_pass_equals_a_prompt_at_a_time(tmp_path, family, start):
     check_against_the_loop(model)
 
 
-def check_prefix_matching(name):
+def check_head_scores(name):
     model, plain = LanguageModel(name), LanguageModel(name)
-    scores = []
-    for tokens in language_heads.repeated_tokens(model, 3, 0):
-        with torch.no_grad():
-            attention = torch.cat(plain.network(tokens[None], output_attentions=True).attentions)
-        scores.append(attention.diagonal(-49, 2, 3)[..., -50:].mean(-1))
-    ours = language_heads.prefix_matching(model, prompts=3)
-    np.testing.assert_allclose(ours["score"], torch.stack(scores).mean(0).flatten(), atol=2e-3)
+    tokens = language_heads.repeated_tokens(model, 3, 0)
+    with torch.no_grad():
+        attention = torch.stack(plain.network(tokens, output_attentions=True).attentions, dim=1)
+    for measure, back, queries in [
+        (language_heads.prefix_matching, 49, 50),
+        (language_heads.duplicate_token, 50, 50),
+        (language_heads.previous_token, 1, tokens.shape[1] - 1),
+    ]:
+        expected = attention.diagonal(-back, 3, 4)[..., -queries:].mean((0, -1)).flatten()
+        np.testing.assert_allclose(measure(model, prompts=3)["score"], expected, atol=2e-3)
+
+
+def test_ranks_count_up_to_the_fifth(tiny_language_model):
+    model, tokens = LanguageModel(tiny_language_model), [5, 6, 7]
+    likeliest = model.network(torch.tensor([tokens])).logits[0, -1].topk(6).indices.tolist()
+    (answers,) = answer(model, [Script(tokens, [Question(3, [each]) for each in likeliest])])
+    assert [each[:2] for each in answers] == [(1, 1), *[(0, 1)] * 4, (0, 0)]
 
 
 def test_head_scores_with_grouped_queries(tiny_language_model):
-    check_prefix_matching(tiny_language_model)
+    check_head_scores(tiny_language_model)
 
 
 def test_ablation_equals_zeroing_the_output_weights(tiny_language_model):
@@ -177,7 +187,7 @@ def test_gpt2_has_the_known_heads():
 )
 def test_real_models_agree_with_the_loop(name):
     check_against_the_loop(LanguageModel(name))
-    check_prefix_matching(name)
+    check_head_scores(name)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,17 @@
 from itertools import permutations
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from mechicl import LanguageModel
 from mechicl.language import Answer
-from mechicl.probes import language_tasks
+from mechicl.language.corpus import _phrases
+from mechicl.probes import language_heads, language_tasks, language_views
 from mechicl.probes.language_intervals import difference_columns
-from mechicl.probes.language_tasks import _by_length, under_mappings
+from mechicl.probes.language_tasks import MEANINGLESS_LABELS, _by_length, under_mappings
+from mechicl.probes.sites import head_site
 
 MAPPINGS = torch.tensor(list(permutations(range(3))))
 TRIALS, PROMPTS, LENGTHS = 100, 16, 20
@@ -97,3 +100,55 @@ def test_a_model_that_reverses_the_query_is_credited_with_that(monkeypatch, tiny
         "reversed query": 1,
         "control: target, unreversed": 0,
     }
+
+
+def test_only_the_prompt_with_reversed_labels_shows_them(monkeypatch, tiny_language_model):
+    model, shown = LanguageModel(tiny_language_model), []
+    monkeypatch.setattr(language_tasks, "word_pairs", lambda _: [("hot", "cold"), ("up", "down")])
+    plant(monkeypatch, lambda before, _: shown.append(model.tokenizer.decode(before)) or 0.5)
+    table = language_tasks.reversed_labels(model, words="two", examples=1, prompts=8)
+    assert {text.split("\n")[1] for text in shown[:32]} == {"A:", "A: dloc", "A: nwod"}
+    assert {text.split("\n")[1] for text in shown[32:]} == {"A:", "A: cold", "A: down"}
+    assert (set(table["accuracy"]), set(table["exact"])) == ({0.5}, {0})
+
+
+def test_late_is_the_later_half_in_the_table_and_in_words():
+    table = _by_length(torch.tensor([[0, 0, 0.3, 0.6, 0.9]] * 2), words="list", answer="target")
+    assert table["late"][0] == pytest.approx(0.6)
+    assert next(language_views.reversed_findings(table)).endswith("target 0.60.")
+
+
+def test_a_model_that_always_goes_by_sentiment(monkeypatch, tiny_language_model):
+    model = LanguageModel(tiny_language_model)
+
+    def by_sentiment(before, tokens):
+        query = model.tokenizer.decode(before).rpartition("Q: ")[2]
+        own = [any(p + "." in query for p in each) for each in _phrases()["sentiment"].values()]
+        return float(own[MEANINGLESS_LABELS.index(model.tokenizer.decode(tokens).strip())])
+
+    plant(monkeypatch, by_sentiment)
+    table = language_tasks.ambiguous_sentences(model, examples=3, prompts=40)
+    right = table["scored"] == "sentiment"
+    assert table["accuracy"][right].eq(1).all()
+    assert table["late_low"][~right].lt(0.4).all()
+    mapped = table["used"] != table["scored"]
+    assert table["chance"][~mapped].mean() == pytest.approx(1 / 3, abs=0.02)
+    assert 0.4 < table["chance"][mapped].mean() < 0.5
+
+
+def test_ablation_names_its_rows_and_counts_only_words_seen_before(
+    monkeypatch, tiny_language_model
+):
+    model, needed = LanguageModel(tiny_language_model), head_site(1, 2)
+    scores = pd.DataFrame({"layer": [1], "head": [2], "score": [0.9], "chance": [0.01]})
+    monkeypatch.setattr(language_heads, "prefix_matching", lambda *_, **__: scores)
+
+    def correct(model, scripts, classes):
+        outputs = model.hook_dict[needed.hook](torch.ones(1, 1, 32)).reshape(4, 8)
+        return (torch.arange(classes.shape[1]) >= 10).expand_as(classes) * outputs[2, 0]
+
+    monkeypatch.setattr(language_heads, "synthetic_correct", correct)
+    table = language_heads.induction_ablation(model).set_index("without")
+    assert table["accuracy"].to_dict() == {"nothing": 1, "induction heads": 0, "random heads": 1}
+    assert table["change"].tolist() == [0, -1, 0]
+    assert table.loc["induction heads", "heads"] == "L1H2"

@@ -6,6 +6,7 @@ from functools import partial
 import pandas as pd
 import pytest
 import torch
+from conftest import TINY
 
 import mechicl
 from mechicl.experiments import (
@@ -21,6 +22,8 @@ from mechicl.experiments import (
 from mechicl.experiments.claims import Span
 from mechicl.scheduling import Job, Scheduler, Slurm
 from mechicl.scheduling.allocation import Attempt
+from mechicl.store.run import Run
+from mechicl.store.writer import Writer
 
 SWEEP = """
 steps = 30
@@ -64,6 +67,38 @@ def test_a_sweep_gathers_a_table_and_survives_failures(cli, tmp_path):
 def test_bad_sweeps(cli, tmp_path, text, message):
     (tmp_path / "grid.toml").write_text(text)
     assert message in cli("sweep", "grid.toml", status=2)
+
+
+def test_scores_follow_the_tests_and_the_weights(cli, tmp_path):
+    def check(prompts):
+        text = SWEEP.replace(", 1e6", "").replace("prompts = 8", f"prompts = {prompts}")
+        (tmp_path / "grid.toml").write_text(text)
+        row = json.loads(cli("sweep", "grid.toml", "--workers=1", "--json"))[0]
+        direct = mechicl.evaluate(row["run"], "in-distribution", prompts=prompts, by_length=False)
+        assert row["error"] == pytest.approx(direct["error"].item(), rel=1e-4)
+        return Run(row["run"])
+
+    check(8)
+    run = check(16)
+    weights = {name: 2 * each for name, each in run.model().state_dict().items()}
+    Writer(run.folder, run.record).save(
+        run.step, run.metric_rows(), checkpoint=None, snapshot=weights, trained_points=8
+    )
+    check(16)
+
+
+def test_gpu_jobs_hold_every_run_and_go_round_the_cards(tmp_path, monkeypatch):
+    specs = [
+        mechicl.make_spec("lines", TINY | {"seed": seed, "steps": steps})
+        for steps, seeds in ((20, 40), (30, 1))
+        for seed in range(seeds)
+    ]
+    monkeypatch.setattr("mechicl.scheduling.scheduler.pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(Scheduler, "run", lambda _, title, jobs: jobs)
+    scheduler = Scheduler(tmp_path, workers=3)
+    assert scheduler.slots == ["cuda:0", "cuda:1", "cuda:0"]
+    assert [len(job.names) for job in scheduler.train(specs)] == [1, 32, 8]
 
 
 def test_a_sweep_leaves_a_users_own_results_alone(cli, tmp_path):

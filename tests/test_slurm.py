@@ -113,11 +113,13 @@ def test_a_job_that_cannot_use_its_gpu_fails_before_it_trains(cluster, cli, tmp_
         '[grid]\nseed = [0]\n[slurm]\nwckey = "mine"\nsbatch.comment = "two words & more"'
     )
     flags = ["--slurm=gres=gpu:1", "--slurm=sbatch.job-name=other", "--slurm=sbatch.exclusive=true"]
+    flags += ["--slurm=minutes=7", "--slurm=cpus=2"]
     assert "cannot use cuda" in cli("sweep", "grid.toml", *flags, status=1)
     assert not list(tmp_path.rglob("run.json"))
     record = ask("scontrol", "show", "job")
     for given in ("Comment=two words & more", "JobName=other", "gpu:1", "Restarts=0"):
         assert given in record
+    assert {"TimeLimit=00:07:00", "CPUs/Task=2"} <= set(record.split())
     (script,) = tmp_path.glob("sweeps/grid/slurm/*_submission.sh")
     assert "--wckey=mine" in script.read_text()
 
