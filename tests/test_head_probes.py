@@ -8,7 +8,7 @@ import mechicl
 from mechicl import Architecture, Transformer, UserError, probes
 from mechicl.model import initialise
 from mechicl.probes.catalog import HEAD_SCORES
-from mechicl.tasks import named_task
+from mechicl.tasks import Normal, named_task
 from mechicl.tasks.distributions import word_table
 
 TASK = named_task("retrieval", dim=7, points=16)
@@ -138,6 +138,8 @@ def test_a_head_forms_over_the_snapshots():
     best = result.table.groupby("step")["score"].max()
     assert best.iloc[0] < 0.2 < 0.7 < best.iloc[-1]
     assert "Over training" in result.html()
+    early = probes.probe("entropy", "retrieval@20", snapshots=True, prompts=2)
+    assert set(early.table["step"]) == {0, 20}
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,12 @@ def test_linear_probes_read_what_is_there_and_no_more():
     assert table["r2"].iloc[0] < 0.02  # an input alone says nothing of the line
     assert table["r2"].iloc[-1] > 0.8
     assert table["shuffled"].max() < 0.15
+
+
+def test_guessing_a_parameters_mean_explains_none_of_it():
+    model = random_model(named_task("lines", points=5, coefficients=Normal(mean=3)))
+    table = probes.linear_probes(model).query("target == 'w' and blocks == 0")
+    assert abs(table["r2"].item()) < 0.1
 
 
 def test_head_probes_refuse_a_model_without_heads():

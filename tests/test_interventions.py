@@ -85,6 +85,48 @@ def test_patching_by_position_covers_every_token(model):
     )
 
 
+def test_patching_a_head_at_a_position_patches_that_alone(model):
+    p, q = model.task.prompts(4), model.task.prompts(4, seed=1)
+    clean = model.run_with_cache(model.to_tokens(p.xs, p.ys))[1]["z", 0]
+
+    def patch(z, hook):
+        z[:, 5, 1] = clean[:, 5, 1]
+
+    with model.hooks([("blocks.0.attn.hook_z", patch)]):
+        patched = model.predict(q.xs, q.ys)
+    moved = (patched - model.predict(q.xs, q.ys))[:, -1]
+    table = probes.activation_patching(model, (p.xs, p.ys), (q.xs, q.ys), by="head-position")
+    change = table.query("layer == 0 and head == 1 and token == 'y2'")["change"].item()
+    assert change == pytest.approx(float(moved.square().mean().sqrt()), rel=1e-2)
+
+
+def test_resampling_does_not_show_the_first_label_to_the_first_prediction(model):
+    p, without = model.task.prompts(8), ablate(model, "L0.mlp", "resample")
+    assert_close(without.predict(p.xs, 1 + p.ys)[:, 0], without.predict(p.xs, p.ys)[:, 0])
+
+
+def test_means_come_from_the_task_that_is_named(model):
+    p, twin = model.task.prompts(4), copy.deepcopy(model)
+    twin.task = model.task.widened(5)
+    assert_close(
+        ablate(model, "L0H1", task=twin.task).predict(p.xs, p.ys),
+        ablate(twin, "L0H1").predict(p.xs, p.ys),
+    )
+
+
+def test_a_studys_row_is_the_mean_error_of_its_ablations(tiny_run):
+    model = tiny_run.model()
+    plan = probes.Plan(replacements="zero", tokens="y", tests="in-distribution", prompts=8)
+    row = probes.ablation_report(model, plan).table.query("site == 'random heads'").iloc[0]
+    ablated = [ablate(model, sites, "zero", "y") for sites in row["parts"].split("; ")]
+    table = mechicl.evaluate([model, *ablated], "in-distribution", prompts=8, by_length=False)
+    intact, error = table["error"][0], table["error"][1:].mean()
+    assert len(ablated) > 1
+    assert row[["intact", "error", "increase"]].tolist() == pytest.approx(
+        [intact, error, error - intact], abs=1e-5
+    )
+
+
 def test_a_path_is_what_the_sender_writes_as_the_receiver_reads_it():
     model = random_model(layers=3)
     p, q = model.task.prompts(6), model.task.prompts(6, seed=1)

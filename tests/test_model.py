@@ -172,6 +172,33 @@ def test_on_cuda_the_last_block_needs_no_mask(model, monkeypatch):
     assert_close(output, expected)
 
 
+def test_the_decomposition_before_an_mlp_includes_its_attention_layer(model):
+    _, cache = model.run_with_cache(tokens_for(model))
+    parts = cache.get_full_resid_decomposition(1, mlp_input=True)
+    assert_close(parts.sum(0), cache["resid_mid", 1], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["linear", "signed-averaging"])
+def test_other_kinds_of_attention_follow_their_formulas(kind):
+    model = random_model(attention=kind)
+    _, cache = model.run_with_cache(tokens_for(model))
+    scores = torch.einsum("bqhe,bkhe->bhqk", cache["q", 0], cache["k", 0]) / 8**0.5
+    if kind == "linear":
+        expected = scores.tril() / torch.arange(1, 15)[:, None]
+    else:
+        slopes = model.blocks[0].attn.log_slope.exp()[:, None, None]
+        weights = ((1 + slopes * scores.abs()) ** (1.5 * scores.sign())).tril()
+        expected = weights / weights.sum(-1, keepdim=True)
+    assert_close(cache["pattern", 0], expected)
+
+
+def test_the_label_scale_is_the_root_mean_square_so_far():
+    model = random_model(normalise_labels=True)
+    tokens = model.to_tokens(torch.ones(1, 3, 3), torch.tensor([[[1.0], [-7.0], [5.0]]]))
+    scale = model.run_with_cache(tokens)[1]["hook_label_scale"]
+    assert scale.flatten().tolist() == pytest.approx([0, 1, 1, 5, 5, 5])
+
+
 def test_factored_circuits(model):
     attention = model.blocks[1].attn
     assert_close(model.QK.AB[1, 0], attention.W_Q[0] @ attention.W_K[0].T)
