@@ -1,28 +1,29 @@
 """Families of distribution shifts, each built around the task that a model was trained on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import product
 from typing import Any
 
-from mechicl.errors import UserError, look_up
+from mechicl.errors import NotApplicable, UserError, unknown
 from mechicl.evaluation.condition import Test
 from mechicl.evaluation.naim import coefficient_shift
 from mechicl.tasks import (
     TASKS,
     Exact,
+    Folded,
     HalfNormal,
-    HalfSubspace,
     Holed,
     Linear,
     Noisy,
     Normal,
     Pool,
     Scaled,
-    Skewed,
     Sparse,
     SquareRoot,
+    Stretched,
     Task,
     WordIndex,
     WordLabels,
@@ -52,9 +53,7 @@ def _has_real_inputs(task: Task) -> bool:
 
 
 def _scaled(task: Task, part: str, factor: float) -> Test:
-    shifted = task.widened(factor)
-    if part == "inputs":
-        shifted = task.replace(inputs=Scaled(of=task.inputs, factor=factor))
+    shifted = task.with_inputs_scaled(factor) if part == "inputs" else task.widened(factor)
     return Test(f"{part} x {Fraction(factor).limit_denominator(10)}", shifted, {"level": factor})
 
 
@@ -83,13 +82,19 @@ def _function_class(task: Task, _: int) -> list[Test]:
         return []
     names: Sequence[str] = ("linear", "quadratic") if task.has_word_labels else _SCALAR_CLASSES
     if task.dim == 1 and not task.has_word_labels:
-        names = ["polynomial", *(name for name in names if name != "sparse")]
+        names = ["polynomial", *names]
+    if task.dim <= Sparse().active:  # every weight would be active
+        names = [name for name in names if name != "sparse"]
     # What came with the training class does not carry over to the others.
     if isinstance(task.base_function, SquareRoot) and isinstance(task.inputs, HalfNormal):
         task = task.replace(inputs=Normal())
     if isinstance(task.coefficients, Holed):
         task = task.replace(coefficients=task.coefficients.of)
-    return [Test(name, task.replace(**TASKS[name])) for name in names]
+    tests = []
+    for name in names:
+        inputs = Folded(of=task.inputs) if name == "square-root" else task.inputs
+        tests.append(Test(name, task.replace(function=TASKS[name]["function"], inputs=inputs)))
+    return tests
 
 
 def _garg(task: Task, _: int) -> list[Test]:
@@ -103,8 +108,8 @@ def _garg(task: Task, _: int) -> list[Test]:
     if task.dim > 1:
         shifts |= {
             "orthogonal query": {"query": "orthogonal", "points": min(task.dim, task.points)},
-            "half subspace": {"inputs": HalfSubspace()},
-            "skewed covariance": {"inputs": Skewed()},
+            "half subspace": {"inputs": Stretched(of=task.inputs, spectrum="half")},
+            "skewed covariance": {"inputs": Stretched(of=task.inputs, spectrum="skewed")},
         }
     tests = [Test(name, task.replace(**changes)) for name, changes in shifts.items()]
     # Garg et al. divide by the factor squared, which suits labels that scale with both parts.
@@ -173,12 +178,14 @@ def _naim(summary: str, **options: bool) -> Suite:
 _REAL = "real-valued inputs"
 SUITES = {
     "in-distribution": Suite("the training task", lambda task, _: [Test("in distribution", task)]),
-    "coefficient-scale": Suite("scaled coefficients", _coefficient_scale, "random coefficients"),
+    "coefficient-scale": Suite(
+        "scaled coefficients", _coefficient_scale, "labels that follow the coefficients' size"
+    ),
     "input-scale": Suite("scaled inputs", _input_scale, _REAL),
     "input-offset": Suite("inputs moved off centre", _input_offset, _REAL),
     "function-class": Suite("other function classes", _function_class, _REAL),
     "garg": Suite("Garg et al.'s shifts", _garg, f"{_REAL} and scalar labels"),
-    "sorted": Suite("inputs in ascending order", _sorted),
+    "sorted": Suite("inputs in ascending order", _sorted, "inputs in random order"),
     "long-prompts": Suite(
         "prompts longer than in training", _long_prompts, "room in the position table"
     ),
@@ -193,32 +200,70 @@ PROFILE = "profile"
 
 
 def build_tests(names: Sequence[str], task: Task, longest: int = MAX_POINTS) -> list[Test]:
-    """Tests by their suite's name or their own. `profile` is every suite but Naim et al.'s."""
-    built = {
-        name: [replace(t, columns={"suite": name} | t.columns) for t in suite.build(task, longest)]
-        for name, suite in SUITES.items()
-    }
-    profile = [test for name in SUITES if SUITES[name].in_profile for test in built[name]]
-    built[PROFILE] = profile
-    singles = {test.name: [test] for test in reversed(profile)}
+    """Tests by their suite's name or their own. `profile` is every suite but Naim et al.'s.
+
+    A shift that would leave the task's prompts as they are is left out, or refused if it is named.
+    """
     chosen: list[Test] = []
     for name in names:
-        tests = (
-            singles[name]
-            if name in singles and name not in built
-            else look_up("suite", name, built)
-        )
-        if not tests:
-            raise UserError(
-                f"The suite {name!r} does not fit this task: it needs {SUITES[name].needs}."
-            )
+        if name == PROFILE:
+            tests = [test for test in _in_profile(task, longest) if not _is_idle(test, task)]
+        elif name in SUITES:
+            tests = [test for test in _built(name, task, longest) if not _is_idle(test, task)]
+            if not tests:
+                raise NotApplicable(
+                    f"The suite {name!r} does not fit this task: it needs {SUITES[name].needs}."
+                )
+        else:
+            tests = [_single(name, task, longest)]
         chosen += [test for test in tests if test not in chosen]
     return chosen
 
 
+def _built(name: str, task: Task, longest: int) -> list[Test]:
+    tests = SUITES[name].build(task, longest)
+    return [replace(test, columns={"suite": name} | test.columns) for test in tests]
+
+
+def _in_profile(task: Task, longest: int) -> Iterator[Test]:
+    for name, suite in SUITES.items():
+        if suite.in_profile:
+            with suppress(UserError):  # its shifts make no valid task of this one
+                yield from _built(name, task, longest)
+
+
+def _is_idle(test: Test, task: Task) -> bool:
+    suite = test.columns["suite"]
+    return suite != "in-distribution" and SUITES[suite].in_profile and test.task.draws_like(task)
+
+
+def _single(name: str, task: Task, longest: int) -> Test:
+    test = next((test for test in _in_profile(task, longest) if test.name == name), None)
+    if test is None:
+        raise unknown("suite", name, [*SUITES, PROFILE])
+    # A class's name promises no shift, so a model can be tested on its own class among others.
+    if test.columns["suite"] != "function-class" and _is_idle(test, task):
+        raise NotApplicable(f"{name!r} would change nothing in the prompts of this task.")
+    return test
+
+
 def key_tests(task: Task) -> list[Test]:
     """The training task and a shift or two, for measurements that are too slow for all."""
-    tests = build_tests([PROFILE], task)
-    unseen = [test.name for test in tests if test.columns["suite"].startswith("unseen")]
-    wanted = ["in distribution", *(unseen[-1:] or ["coefficients x 3", "inputs x 3"])]
-    return build_tests([name for name in wanted if any(t.name == name for t in tests)], task)
+    tests = list(_in_profile(task, MAX_POINTS))
+    unseen = [test for test in tests if test.columns["suite"].startswith("unseen")]
+    scaled = [
+        test
+        for test in tests
+        if test.name in ("coefficients x 3", "inputs x 3") and test.columns["suite"] != "garg"
+    ]
+    return [test for test in (tests[0], *(unseen[-1:] or scaled)) if not _is_idle(test, task)]
+
+
+def widenings(task: Task, factors: Sequence[float]) -> dict[str, Task]:
+    """The task with its coefficients scaled, by name. Factors that change nothing are left out."""
+    widened = {factor: task.widened(factor) for factor in factors}
+    return {
+        f"coefficients x {factor}": each
+        for factor, each in widened.items()
+        if factor == 1 or not each.draws_like(task)
+    }

@@ -30,9 +30,11 @@ def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any]
         _apply(data, preset.tuning.get(str(chosen.get("recipe", "fast")), {}))
     if "start_from" in chosen:
         data["curriculum"] = Curriculum()
+    before = data["task"]
     for layer in changes:
         _apply(data, layer)
-    return RunSpec.parse(data)
+    spec = RunSpec.parse(data)
+    return spec.model_copy(update={"task": _with_one_word_count(spec.task, before, chosen)})
 
 
 def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) -> Task:
@@ -44,10 +46,17 @@ def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) 
         raise UserError("Name the task once: with --task, or with --set task=NAME.")
     data = {"task": base or Task()}
     _apply(data, ({"task": name} if name else {}) | dict(settings))
-    task = Task.parse(data["task"])
+    task = _with_one_word_count(Task.parse(data["task"]), base or Task(), settings)
     shifted = any(key.startswith("task.coefficients") for key in flatten(dict(settings)))
     if shifted and not task.uses_coefficients:
         raise UserError(f"task.coefficients has no effect on {task.function.kind}.")
+    return task
+
+
+def _with_one_word_count(task: Task, before: Task, changes: Mapping[str, Any]) -> Task:
+    keys = flatten(dict(changes)).keys()
+    if len(keys & {"task.function.count", "task.inputs.count"}) == 1:
+        return task.following(before)
     return task
 
 

@@ -4,12 +4,14 @@ from mechicl.tasks.catalog import TASKS, named_task
 from mechicl.tasks.distributions import (
     Bimodal,
     Distribution,
+    Folded,
     HalfNormal,
     HalfSubspace,
     Holed,
     Normal,
     Scaled,
     Skewed,
+    Stretched,
     Uniform,
     Words,
 )

@@ -48,7 +48,7 @@ TASKS: dict[str, dict[str, Any]] = {
 
 def named_task(name: str, *, dim: int = 5, **changes: Any) -> Task:
     """A task from the catalog. `dim` applies unless the task has a dimension of its own."""
-    return Task.parse({"dim": dim} | look_up("task", name, TASKS) | changes)
+    return Task.parse({"dim": dim} | look_up("task", name, TASKS)).replace(**changes)
 
 
 def renamed(task: Task, name: str) -> Task:

@@ -1,7 +1,7 @@
 """Distributions of coefficients and inputs."""
 
 from functools import lru_cache
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -121,26 +121,57 @@ class Holed(Distribution):
         return centre + offset * (self.radius / offset.norm(dim=-1, keepdim=True)).clamp(min=1)
 
 
-def _in_random_basis(shape: Shape, variances: Float[Tensor, " dim"], rng: Generator) -> Tensor:
-    """Gaussian vectors with these eigenvalues in each prompt's own basis, and E|x|² = dim."""
+class Folded(Distribution):
+    """The absolute values of `of`."""
+
+    of: AnyDistribution = Normal()
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        return self.of.sample(shape, rng).abs()
+
+
+Spectrum: TypeAlias = Literal["half", "skewed"]
+
+
+def _random_axes(
+    spectrum: Spectrum, shape: Shape, rng: Generator
+) -> tuple[Float[Tensor, "batch dim axis"], Float[Tensor, " axis"]]:
+    """An orthonormal basis for each prompt, and a factor for each axis that keeps E|x|²."""
     batch, dim = shape[0], shape[-1]
-    basis = torch.linalg.qr(normal((batch, dim, dim), rng)).Q
-    coordinates = normal(shape, rng) * (variances / variances.mean()).sqrt()
-    return torch.einsum("b...i,bji->b...j", coordinates, basis)
+    ranks = torch.arange(1, dim + 1, device=rng.device).float()
+    variances = (ranks <= max(1, dim // 2)).float() if spectrum == "half" else ranks**-2
+    return torch.linalg.qr(normal((batch, dim, dim), rng)).Q, (variances / variances.mean()).sqrt()
+
+
+def _gaussian_with(spectrum: Spectrum, shape: Shape, rng: Generator) -> Tensor:
+    basis, factors = _random_axes(spectrum, shape, rng)
+    return torch.einsum("b...i,bji->b...j", normal(shape, rng) * factors, basis)
 
 
 class HalfSubspace(Distribution):
+    """Gaussian vectors within a random subspace of half the dimensions."""
+
     def sample(self, shape: Shape, rng: Generator) -> Tensor:
-        kept = torch.arange(shape[-1], device=rng.device) < max(1, shape[-1] // 2)
-        return _in_random_basis(shape, kept.float(), rng)
+        return _gaussian_with("half", shape, rng)
 
 
 class Skewed(Distribution):
-    """A covariance whose i-th eigenvalue is proportional to 1/i²."""
+    """Gaussian vectors with a covariance whose i-th eigenvalue is proportional to 1/i²."""
 
     def sample(self, shape: Shape, rng: Generator) -> Tensor:
-        ranks = torch.arange(1, shape[-1] + 1, device=rng.device).float()
-        return _in_random_basis(shape, ranks**-2, rng)
+        return _gaussian_with("skewed", shape, rng)
+
+
+class Stretched(Distribution):
+    """Vectors from `of`, stretched along random axes as `half-subspace` or `skewed` would be."""
+
+    of: AnyDistribution = Normal()
+    spectrum: Spectrum = "skewed"
+
+    def sample(self, shape: Shape, rng: Generator) -> Tensor:
+        basis, factors = _random_axes(self.spectrum, shape, rng)
+        stretch = (basis * factors) @ basis.mT
+        return torch.einsum("b...i,bij->b...j", self.of.sample(shape, rng), stretch)
 
 
 class Words(Distribution):

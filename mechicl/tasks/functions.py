@@ -224,7 +224,7 @@ class Tree(FunctionClass):
 
 
 class WordIndex(FunctionClass):
-    """The row number of the nearest of the word table's first `count` rows."""
+    """Which word the input is, among the first `count` of the word table."""
 
     count: Annotated[int, Field(ge=1, le=WORD_COUNT)] = 5
 

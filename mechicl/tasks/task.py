@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -13,8 +13,8 @@ from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
-from mechicl.tasks.distributions import AnyDistribution, Normal, Scaled
-from mechicl.tasks.functions import Affine, AnyFunction, FunctionClass, Parameters
+from mechicl.tasks.distributions import AnyDistribution, Normal, Scaled, Words
+from mechicl.tasks.functions import Affine, AnyFunction, FunctionClass, Parameters, WordIndex
 from mechicl.tasks.labels import AnyLabelMap, Exact, WordLabels
 from mechicl.tasks.priors import GaussianMixture, Pool
 from mechicl.tasks.queries import QUERY_RULES, QueryKind
@@ -78,6 +78,24 @@ class Task(Value):
             raise UserError("An orthogonal query exists only while points <= dim.")
         return self
 
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        return changed if {"function", "inputs"} <= changes.keys() else changed.following(self)
+
+    def following(self, before: "Task") -> Self:
+        """Retrieval counts its words in two places. If one changed since `before`, both do."""
+        counts, earlier = self._word_counts(), before._word_counts() or {Words().count}
+        new = counts - earlier
+        if len(counts) == 2 and len(new) == len(earlier) == 1:
+            count = new.pop()
+            return self.replace(function=WordIndex(count=count), inputs=Words(count=count))
+        return self
+
+    def _word_counts(self) -> set[int]:
+        if isinstance(self.function, WordIndex) and isinstance(self.inputs, Words):
+            return {self.function.count, self.inputs.count}
+        return set()
+
     @property
     def base_function(self) -> FunctionClass:
         """The function class, seen through a finite pool."""
@@ -105,6 +123,23 @@ class Task(Value):
             )
         return self.replace(coefficients=Scaled(of=self.coefficients, factor=factor))
 
+    def with_inputs_scaled(self, factor: float) -> "Task":
+        """The task with its inputs scaled, and with them any means that its function gives them."""
+        function = self.function
+        if isinstance(function, GaussianMixture):
+            means = [[factor * value for value in row] for row in function.input_means]
+            function = function.replace(input_means=means, mean_std=factor * function.mean_std)
+        return self.replace(function=function, inputs=Scaled(of=self.inputs, factor=factor))
+
+    def draws_like(self, other: "Task") -> bool:
+        """Whether both give the same prompts, however they are described."""
+        if (self.points, self.dim, self.query) != (other.points, other.dim, other.query):
+            return False
+        ours, theirs = (
+            task.sample(16, generator(Stream.FIXED, "task sample")) for task in (self, other)
+        )
+        return ours.xs.equal(theirs.xs) and ours.ys.equal(theirs.ys)
+
     def fingerprint(self) -> list[float]:
         """A few labels that stand for the task's code, which its fields cannot describe."""
         ys = self.sample(8, generator(Stream.FIXED, "task sample")).ys
@@ -115,7 +150,7 @@ class Task(Value):
     @property
     def uses_coefficients(self) -> bool:
         moved = self.replace(coefficients=Scaled(of=self.coefficients, factor=-3, offset=1))
-        return moved.fingerprint() != self.fingerprint()
+        return not moved.draws_like(self)
 
     def describe(self) -> str:
         labels = "" if isinstance(self.labels, Exact) else f" with {self.labels.kind}"
