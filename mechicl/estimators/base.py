@@ -1,6 +1,6 @@
 """What the classical estimators share."""
 
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,6 +17,9 @@ _BATCH_NUMBERS = {"cpu": 2**22, "cuda": 2**27}
 
 class Estimator(Variant):
     """Fits on the pairs before i and predicts at a query. With no pair yet, most predict 0."""
+
+    # Whether it stands for what training taught a model, and so assumes the training task.
+    follows_training: ClassVar[bool] = False
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:

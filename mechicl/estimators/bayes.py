@@ -1,7 +1,7 @@
 """Posterior means under the priors that a task can have."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
@@ -42,6 +42,7 @@ class PoolPosterior(Estimator):
     the pool is given the members that fit it best.
     """
 
+    follows_training: ClassVar[bool] = True
     task: Task
     tolerance: PositiveFloat = 1e-3
 
@@ -96,6 +97,7 @@ class Posterior:
 class MixturePosterior(Estimator):
     """Lin and Lee's closed form for the best predictor under a Gaussian-mixture task."""
 
+    follows_training: ClassVar[bool] = True
     task: Task
 
     @classmethod
@@ -105,18 +107,18 @@ class MixturePosterior(Estimator):
     def model_post_init(self, _: Any) -> None:
         task = self.task
         centred = isinstance(task.inputs, Normal) and task.inputs.mean == 0
-        noisy = isinstance(task.labels, Noisy) and not task.labels.rescale
+        noisy = isinstance(task.labels, Noisy)
         if not (isinstance(task.function, GaussianMixture) and centred and noisy):
             raise UserError(
                 "mixture-posterior needs a gaussian-mixture task, with zero-mean normal inputs "
-                "and label noise that is not rescaled."
+                "and label noise."
             )
 
     def posterior(self, xs: Inputs, ys: Labels, queries: Queries | None = None) -> Posterior:
         prior, inputs, labels = self.task.function, self.task.inputs, self.task.labels
         assert isinstance(prior, GaussianMixture)
         assert isinstance(inputs, Normal) and isinstance(labels, Noisy)
-        xs = xs.double()
+        xs, ys = xs.double(), ys / labels.factor(self.task.dim)
         mu, w = xs.new_tensor(prior.input_means), xs.new_tensor(prior.weight_means)
 
         # The query is an input too, so it counts towards the input mean. This arrangement of
@@ -139,4 +141,5 @@ class MixturePosterior(Estimator):
     def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
         posterior = self.posterior(xs, ys, queries)
         mean = (posterior.component_weights[..., None] * posterior.weight_means).sum(2)
-        return (mean * queries).sum(-1, keepdim=True)
+        assert isinstance(self.task.labels, Noisy)
+        return self.task.labels.factor(self.task.dim) * (mean * queries).sum(-1, keepdim=True)

@@ -1,7 +1,7 @@
 """Wang et al.'s baseline: a model of one function class, fitted to the context."""
 
 from math import prod, sqrt
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -29,6 +29,7 @@ class GradientDescent(Estimator):
     1,000 steps. Both use the whole context at each step. Every student starts from the same draw.
     """
 
+    follows_training: ClassVar[bool] = True
     function: AnyFunction = Linear()
     protocol: Literal["code", "paper"] = "code"
     steps: Annotated[int, Field(ge=1, le=10**6)] | None = None

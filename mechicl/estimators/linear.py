@@ -10,7 +10,17 @@ from mechicl.errors import UserError
 from mechicl.estimators.base import Estimator, Queries, moments, sum_before
 from mechicl.estimators.recursive import prefix_predictions
 from mechicl.predictor import Inputs, Labels
-from mechicl.tasks import Affine, FeatureLinear, Linear, Polynomial, Task
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import (
+    Affine,
+    FeatureLinear,
+    FunctionClass,
+    Linear,
+    Noisy,
+    Normal,
+    Polynomial,
+    Task,
+)
 from mechicl.tasks.functions import AnyFunction
 
 
@@ -43,12 +53,32 @@ class Ridge(OnFeatures):
 
     penalty: NonNegativeFloat = 1.0
 
+    @classmethod
+    def defaults_for(cls, task: Task) -> dict[str, Any]:
+        """Under label noise, the penalty that makes it the best linear predictor."""
+        settings = super().defaults_for(task)
+        if isinstance(task.labels, Noisy) and not issubclass(cls, LeastSquares):
+            settings["penalty"] = task.labels.std**2 / _weight_power(task)
+        return settings
+
     def footprint(self, points: int, dim: int) -> int:
         return 8 * dim * (dim + points // 4)
 
     def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
         rounding = max(4 * torch.finfo(xs.dtype).eps, 1e-14)
         return prefix_predictions(self.design(xs), ys, self.design(queries), rounding, self.penalty)
+
+
+def _weight_power(task: Task) -> float:
+    """The mean square of a weight, with the class's gain. It is 1 in a class that has none."""
+    function, prior = task.base_function, task.coefficients
+    if not isinstance(function, FeatureLinear):
+        return 1.0
+    if isinstance(prior, Normal) and type(function).sample is FunctionClass.sample:
+        return function.gain() ** 2 * (prior.mean**2 + prior.std**2)
+    rng = generator(Stream.FIXED, "weight power")
+    weights = function.sample(2**17 // task.dim, task.dim, prior, rng)["w"]
+    return function.gain() ** 2 * float(weights.square().mean()) or 1.0
 
 
 class LeastSquares(Ridge):

@@ -12,7 +12,7 @@ from mechicl.estimators import Estimator
 from mechicl.files import user_path
 from mechicl.predictor import Predictor
 from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
-from mechicl.tasks import FeatureLinear, GaussianMixture, Linear, Pool, Task
+from mechicl.tasks import Affine, FeatureLinear, GaussianMixture, Linear, Noisy, Pool, Task
 from mechicl.values import Value, assign, flatten, parse_settings
 
 PredictorLike: TypeAlias = Predictor | Run | str | Path
@@ -27,11 +27,21 @@ def is_estimator_name(name: object) -> bool:
     return True
 
 
-def estimator(name: str, task: Task) -> Estimator:
-    """An estimator such as `ridge:penalty=0.1`, with its other settings suited to the task."""
+def estimator(
+    name: str, task: Task, *, tested: Task | None = None, trained: Task | None = None
+) -> Estimator:
+    """An estimator such as `ridge:penalty=0.1`, with its other settings suited to the task.
+
+    Under a shift, it keeps what it assumes of `task` and takes the label noise of `tested`. One
+    that stands for what a model learnt assumes the task `trained`, where that is given.
+    """
     kind, _, options = name.partition(":")
     member = Estimator.kinds[kind]
     assert issubclass(member, Estimator)
+    if trained and member.follows_training and trained.dim == task.dim:
+        task = trained
+    if tested and tested.labels != task.labels:
+        task = task.replace(labels=tested.labels)
     data = member.defaults_for(task)
     for key, value in parse_settings(filter(None, options.split(","))).items():
         assign(data, key, value)
@@ -61,9 +71,16 @@ def baselines(task: Task) -> list[str]:
         names.append(naming("least-squares", features=function))
     if function.has_users_code:  # nothing says that its labels are centred
         names.insert(2, "least-squares:intercept=true")
+    if isinstance(task.labels, Noisy):
+        has_features = isinstance(function, FeatureLinear) and not isinstance(
+            function, Linear | Affine
+        )
+        names.append(naming("ridge", features=function) if has_features else "ridge")
     if isinstance(task.function, Pool) and task.function.size <= 1000:
         names.append("pool-posterior")
-    return names + ["mixture-posterior"] * isinstance(task.function, GaussianMixture)
+    if isinstance(task.function, GaussianMixture):
+        names.append("mixture-posterior")
+    return names
 
 
 def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> Any:
@@ -87,13 +104,13 @@ def open_all(predictors: Predictors, device: torch.device | str = "cpu") -> dict
     opened: dict[str, Any] = {}
     for item in predictors if several else [predictors]:  # type: ignore[union-attr]
         predictor = open_predictor(item, device)  # type: ignore[arg-type]
-        name = _name(predictor)
+        name = name_of(predictor)
         copies = sum(other == name or other.startswith(f"{name} #") for other in opened)
         opened[f"{name} #{copies + 1}" if copies else name] = predictor
     return opened
 
 
-def _name(predictor: Any) -> str:
+def name_of(predictor: Any) -> str:
     if isinstance(predictor, Estimator):
         fields = type(predictor).model_fields
         changed = {k: v for k, v in predictor if k != "task" and v != fields[k].default}
