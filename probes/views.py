@@ -11,6 +11,7 @@ from mechicl.probes.algorithms import preference_summary
 from mechicl.probes.comparison import FAR
 from mechicl.report.figures import COLOURS, curves, dots, heatmaps
 from mechicl.report.tables import cell_text as number
+from mechicl.report.tables import interval_text
 
 Draw: TypeAlias = Callable[[pd.DataFrame], list[go.Figure]]
 
@@ -65,9 +66,10 @@ def induction_findings(table: pd.DataFrame) -> Iterator[str]:
 
 def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
     names, row = head_names(table[table["in_circuit"]]), table.iloc[0]
+    percent = interval_text(100 * row["low"], 100 * row["high"])
     yield (
         f"{len(names)} of {len(table)} heads ({', '.join(names)}) keep {row['kept']:.1%} of the "
-        f"gain over predicting 0 on fresh prompts ({row['low']:.1%} to {row['high']:.1%}). Their "
+        f"gain over predicting 0 on fresh prompts (in percent, {percent}). Their "
         f"error is {number(row['error'])}, and that of all heads {number(row['intact'])}."
     )
 
@@ -142,7 +144,7 @@ def saturation_findings(table: pd.DataFrame) -> Iterator[str]:
 
 
 def _interval(row: pd.Series, name: str, prefix: str = "") -> str:
-    return f"{number(row[name])} ({number(row[prefix + 'low'])} to {number(row[prefix + 'high'])})"
+    return f"{number(row[name])} ({interval_text(row[prefix + 'low'], row[prefix + 'high'])})"
 
 
 def nearest_findings(table: pd.DataFrame) -> Iterator[str]:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechicl.evaluation.intervals import Range
+
 # Okabe and Ito's palette. Dashes and symbols repeat the distinction without colour.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999999")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
@@ -63,6 +65,20 @@ def _log_axis(log: bool, values: pd.Series) -> dict[str, Any]:
     return {"type": "log", "dtick": "D2", "tickformat": "~g", "minorloglabels": "complete"}
 
 
+def _value_axis(shown: pd.DataFrame, value: str, log: bool) -> tuple[dict[str, Any], Range]:
+    """The axis, and how far intervals are drawn. An open or distant end runs off the plot."""
+    values = shown[value].clip(LOG_FLOOR if log else None)
+    axis, smallest, largest = _log_axis(log, values), values.min(), values.max()
+    if axis:
+        floor, ceiling, beyond = smallest / 30, largest * 30, largest * 100
+    else:
+        reach = max(largest - smallest, abs(largest), abs(smallest)) or 1.0
+        floor, ceiling, beyond = smallest - reach, largest + reach, largest + 2 * reach
+    if "low" in shown and ((shown["low"] < floor) | (shown["high"] > ceiling)).any():
+        axis["autorangeoptions"] = {"clipmin": floor, "clipmax": ceiling}
+    return axis, (LOG_FLOOR if log else floor - (beyond - ceiling), beyond)
+
+
 def curves(
     table: pd.DataFrame,
     x: str,
@@ -76,11 +92,12 @@ def curves(
     """A line for each `by`, in a panel for each `facet`. Columns `low` and `high` give a band."""
     floor, figures = LOG_FLOOR if log_y else None, []
     for title, series in _series(table, facet, by):
-        traces = []
+        traces, shown = [], pd.concat([rows for _, _, rows in series])
+        y_axis, drawn = _value_axis(shown, y, log_y)
         for index, name, rows in series:
             colour = COLOURS[index % len(COLOURS)]
             if "low" in rows and rows["low"].notna().all():
-                edge = np.concatenate([rows["low"].clip(floor), rows["high"].clip(floor)[::-1]])
+                edge = np.concatenate([rows["low"], rows["high"][::-1]]).clip(*drawn)
                 band = {"x": np.concatenate([rows[x], rows[x][::-1]]), "y": edge, "opacity": 0.15}
                 band |= {"fill": "toself", "fillcolor": colour, "mode": "none", "hoverinfo": "skip"}
                 traces.append(band | {"legendgroup": name, "showlegend": False})
@@ -88,8 +105,7 @@ def curves(
             line["mode"] = "lines+markers" if len(rows) <= 16 else "lines"
             line["line"] = {"color": colour, "dash": DASHES[index % len(DASHES)]}
             traces.append(line | {"legendgroup": name, "showlegend": bool(by)})
-        shown = pd.concat([rows for _, _, rows in series])
-        axes = {"xaxis": _log_axis(log_x, shown[x]), "yaxis": _log_axis(log_y, shown[y])}
+        axes = {"xaxis": _log_axis(log_x, shown[x]), "yaxis": y_axis}
         figures.append(figure(traces, x, y, title, **axes))
     return figures
 
@@ -106,7 +122,8 @@ def dots(
     """A row for each `label`, with a dot for each `by` and a bar from `low` to `high`."""
     floor, figures = LOG_FLOOR if log else None, []
     for title, series in _series(table, facet, by):
-        traces = []
+        traces, shown = [], pd.concat([rows for _, _, rows in series])
+        x_axis, drawn = _value_axis(shown, value, log)
         for index, name, rows in series:
             centre = rows[value].clip(floor).to_numpy()
             trace = {"x": centre, "y": rows[label].map(text).tolist(), "name": name}
@@ -116,15 +133,14 @@ def dots(
                 "size": 8,
             }
             if "low" in rows:
-                above, below = rows["high"].clip(floor) - centre, centre - rows["low"].clip(floor)
+                above, below = rows["high"].clip(*drawn) - centre, centre - rows["low"].clip(*drawn)
                 trace["error_x"] = {"array": above, "arrayminus": below, "width": 0}
             traces.append(trace | {"mode": "markers", "orientation": "h", "showlegend": bool(by)})
-        shown = pd.concat([rows for _, _, rows in series])
         layout = {
             "height": 150 + shown[label].nunique() * (16 + 4 * len(series)),
             "scattermode": "group",
             "scattergap": 0.4,
-            "xaxis": _log_axis(log, shown[value]),
+            "xaxis": x_axis,
             "yaxis": {"type": "category", "autorange": "reversed"},
         }
         figures.append(figure(traces, value, "", title, **layout))

@@ -10,25 +10,41 @@ import torch
 from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
 from mechicl.evaluation.naim import TABLE_2
+from mechicl.evaluation.results import ROUNDING
 from mechicl.evaluation.suites import SUITES
 from mechicl.model import Architecture, Transformer
 from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section, about_task, provenance
-from mechicl.report.tables import cell_text
+from mechicl.report.tables import cell_text, interval_text
 from mechicl.store import Run
 from mechicl.tasks import Task
 from mechicl.values import flatten
 
 PUBLISHED = "published (Naim et al.)"
 _LISTED = 5
-_READING = "Bands are 95% bootstrap intervals, and errors too small to show lie along the bottom."
+# A few prompts carry the mean if the worst hundredth of them hold this share of the error.
+_CARRIED = 0.25
+_READING = (
+    "Bands are 95% intervals of the mean. One that runs off the top has a distant upper end, or "
+    "none, because a few prompts carry the mean. Errors too small to show lie along the bottom."
+)
+
+
+def _is_unsettled(summary: pd.DataFrame) -> pd.Series:
+    """Where a few prompts carry the mean, or may. Errors of rounding alone never count."""
+    is_carried = (summary["worst_share"] > _CARRIED) | (summary["high"] > 1.5 * summary["error"])
+    return is_carried & (summary["relative"] > ROUNDING)
 
 
 def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
-    """A summary with a row for each test and a column for each predictor."""
+    """A row for each test and a column for each predictor, with the median by a doubtful mean."""
     wide = summary.pivot_table("error", ["suite", "test"], "predictor", sort=False, dropna=False)
     tests = pd.MultiIndex.from_frame(summary[["suite", "test"]].drop_duplicates())
     wide = wide.reindex(index=tests, columns=summary["predictor"].unique())
+    for row in summary[_is_unsettled(summary)].itertuples():
+        wide[row.predictor] = wide[row.predictor].astype(object)
+        both = f"{cell_text(row.error)} (median {cell_text(row.median)})"
+        wide.loc[(row.suite, row.test), row.predictor] = both
     if "seeds" in summary:
         for _, rows in summary[summary["seeds"] > 1].groupby(
             ["suite", "test", "seed_mean"], sort=False
@@ -38,7 +54,7 @@ def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
             wide.loc[(first["suite"], first["test"]), f"seeds of {first['predictor']}"] = spread
     wide = wide.reset_index().rename_axis(columns=None)
     untrained = summary.groupby(["suite", "test"], sort=False)["untrained"].any().to_numpy()
-    wide.loc[untrained, "test"] += " (untrained positions)"
+    wide.loc[untrained, "test"] += " (untrained)"
     return wide
 
 
@@ -58,9 +74,8 @@ def _suite_sections(results: Results) -> list[Section]:
                 if panel["untrained"].any():
                     start, end = panel.loc[panel["untrained"], "k"].agg(["min", "max"])
                     figure.add_vrect(start, end, fillcolor="#999999", opacity=0.15, line_width=0)
-            caption += " Grey marks positions that a model was not trained on." * bool(
-                rows["untrained"].any()
-            )
+            if rows["untrained"].any():
+                caption += " Grey marks positions or dimensions that a model was not trained on."
         title = f"{suite}: {SUITES[suite].summary}" if suite in SUITES else str(suite)
         sections.append(Section(title, f"{caption} {_READING}", figures))
     return sections
@@ -68,6 +83,13 @@ def _suite_sections(results: Results) -> list[Section]:
 
 def _summary_section(results: Results) -> Section:
     caption = "Errors over the later half of each prompt. All predictors saw the same prompts."
+    if _is_unsettled(results.summary).any():
+        caption += (
+            " Where a median follows, a few prompts carry the mean, which may be much larger than "
+            "measured. The median is the error on a typical prompt."
+        )
+    if results.summary["untrained"].any():
+        caption += " An untrained test has positions or dimensions that a model never trained on."
     if "sigma" in results.summary:
         caption += " Rows with a σ follow Naim et al., and count from the third point on."
     if "seeds" in results.summary:
@@ -82,8 +104,17 @@ def findings(results: Results) -> Iterator[str]:
     for name in models or results.predictors:
         rows = results.summary[results.summary["predictor"] == name]
         first = rows.iloc[0]
-        error, low, high = (cell_text(first[key]) for key in ("error", "low", "high"))
-        sentence = f"{name} has an error of {error} ({low} to {high}) on “{first['test']}”."
+        sentence = (
+            f"{name} has a mean error of {cell_text(first['error'])} "
+            f"({interval_text(first['low'], first['high'])}) on “{first['test']}”, and a median of "
+            f"{cell_text(first['median'])} "
+            f"({interval_text(first['median_low'], first['median_high'])})."
+        )
+        if _is_unsettled(rows).iloc[0]:
+            sentence += (
+                f" A few prompts carry that mean: the worst 1% hold {first['worst_share']:.0%} of "
+                "it, so the median is the firmer figure."
+            )
         if len(rows) > 1:
             worst = rows.sort_values("relative", ascending=False).drop_duplicates("test")[:_LISTED]
             shares = "; ".join(f"{r.test} ({r.relative:.0%})" for r in worst.itertuples())
@@ -94,7 +125,7 @@ def findings(results: Results) -> Iterator[str]:
 def _footer(results: Results) -> dict[str, dict[str, Any]]:
     estimators = {
         name: flatten(each.model_dump(mode="json", exclude={"task"}))
-        for name, each in results.predictors.items()
+        for name, each in {**results.predictors, **results.estimators}.items()
         if isinstance(each, Estimator)
     }
     fixed = "sigma" in results.summary and results.summary["sigma"].notna().all()

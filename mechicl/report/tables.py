@@ -17,6 +17,15 @@ def cell_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def interval_text(low: float, high: float) -> str:
+    """A 95% interval in words, either end of which may be open."""
+    if isfinite(low) and isfinite(high):
+        return f"{cell_text(low)} to {cell_text(high)}"
+    if isfinite(low):
+        return f"at least {cell_text(low)}"
+    return f"at most {cell_text(high)}" if isfinite(high) else "too few prompts for an interval"
+
+
 def to_json(table: pd.DataFrame) -> str:
     """One array of flat records. pandas' own writer would round small errors to 0."""
 
