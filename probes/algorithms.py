@@ -11,6 +11,8 @@ from mechicl.errors import NotApplicable
 from mechicl.estimators import Newton, SteepestDescent
 from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import PredictorLike, baselines, estimator, naming, open_all
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.model import Transformer
@@ -39,6 +41,7 @@ from mechicl.tasks.distributions import normal
 PROMPTS = 128
 # A nudge to the labels, relative to their size: well above float32's rounding, and still small.
 NUDGE = 0.02
+_RELATIVE_GAPS = (0.0, 2.0)
 _GENERIC = (
     *("least-squares", "ridge:penalty=0.01", "ridge:penalty=0.1", "ridge", "ridge:penalty=10"),
     *("averaging", "nearest-neighbours:k=1", "nearest-neighbours", "zero"),
@@ -52,11 +55,13 @@ _SOLVERS = {
 
 
 def _opened(candidates: Sequence[PredictorLike], task: Task) -> dict[str, Predictor]:
-    opened = open_all(candidates)
-    return {
+    opened = {
         name: estimator(each, task) if isinstance(each, str) else each
-        for name, each in opened.items()
+        for name, each in open_all(candidates).items()
     }
+    for name, each in opened.items():
+        require_causal(name, each, task)
+    return opened
 
 
 def _class_estimators(function: FunctionClass) -> list[str]:
@@ -112,7 +117,9 @@ def algorithm(
                 "sensitivity_gap": gaps[0, :, 1].numpy(),
             }
             tables.append(
-                ranking(list(rivals), Estimate(gaps.mean(-1)), **parts).assign(test=test.name)
+                ranking(list(rivals), Estimate(gaps.mean(-1)), _RELATIVE_GAPS, **parts).assign(
+                    test=test.name
+                )
             )
     return pd.concat(tables, ignore_index=True)
 
@@ -226,7 +233,9 @@ def class_preference(
         for index, name in enumerate(opened):
             columns = {"test": test.name, "rival": name, "k": np.arange(task.points)}
             errors = {"error": result.draws[0, index, 1].numpy(), "closest_late": closest[name]}
-            tables.append(pd.DataFrame(columns | result[index, 0].columns("gap") | errors))
+            tables.append(
+                pd.DataFrame(columns | result[index, 0].columns("gap", within=POSITIVE) | errors)
+            )
     return pd.concat(tables, ignore_index=True)
 
 

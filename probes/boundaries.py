@@ -14,18 +14,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
-from mechicl.evaluation.bootstrap import REPLICATES
 from mechicl.model import Transformer
 from mechicl.model.tokens import X_TOKENS
 from mechicl.predictor import Inputs, Labels, Predictor
-from mechicl.probes.comparison import scalar_task
+from mechicl.probes.comparison import guess, scalar_task
 from mechicl.probes.hooks import hooked, measurement, record
 from mechicl.probes.projection import bank_chunks, run_of, sequences_seen
 from mechicl.probes.residual import DirectEffect
 from mechicl.seeding import Stream, generator
-from mechicl.tasks import Task
+from mechicl.tasks import Prompts, Task
 
 PROMPTS, MAX_PROMPTS = 64, 4096
+REPLICATES = 500
 SIDES = {"positive": 1, "negative": -1}
 # In units of the labels' root mean square in training.
 LEVELS = torch.logspace(-0.3, 3, 56, dtype=torch.float64)
@@ -109,11 +109,13 @@ def _responses(last: LastPrediction, task: Task, prompts: int, seed: int) -> Ite
     for side, sign in SIDES.items():
         typical = sign * size * ys / ys[:, -1:]
         predictions = torch.stack([last(xs, typical, float(level)) for level in LEVELS], dim=1)
+        if not predictions.isfinite().all():
+            raise UserError("The model overflows on large labels, so it has no boundary to read.")
         yield Response(side, size * LEVELS, sign * predictions.cpu().double())
 
 
 def _plain(subject: Predictor, xs: Inputs, ys: Labels, factor: float) -> Tensor:
-    return torch.as_tensor(subject.predict(xs, factor * ys))[:, -1, 0]
+    return guess(subject, Prompts(xs, factor * ys, factor * ys))[:, -1]
 
 
 @measurement
@@ -191,9 +193,9 @@ def saturation(model: Transformer, *, prompts: int = 32, seed: int = 0) -> pd.Da
         for response in _responses(_Frozen(model, names), task, prompts, seed):
             curve = response.table()
             good = curve["regime"] == "accurate"
-            accurate = (
-                curve["label"][good & ~(good.cummax() & ~good).cummax()].abs().max()
-            )  # first stretch
+            has_begun = good.cummax()
+            has_ended = (has_begun & ~good).cummax()
+            accurate = curve["label"][has_begun & ~has_ended].abs().max()
             rows.append({"frozen": label} | response.row(seed) | {"accurate_to": accurate})
     return pd.DataFrame(rows).drop(columns=["alpha", "alpha_low", "alpha_high"])
 

@@ -1,6 +1,7 @@
 """Ranking candidate explanations of a predictor, and saying when they cannot be told apart."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable
 from mechicl.evaluation.bootstrap import Estimate
-from mechicl.evaluation.predictors import estimator
+from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.intervals import POSITIVE, Range
+from mechicl.evaluation.predictors import estimator, name_of
+from mechicl.evaluation.scoring import predictions
 from mechicl.predictor import Predictor
 from mechicl.report.tables import cell_text
 from mechicl.tasks import Prompts, Task
@@ -20,18 +24,22 @@ FAR = 0.2
 
 
 def scalar_task(subject: Predictor, task: Task | None) -> Task:
-    """The task to compare on: the one given, else the subject's training task, else lines."""
+    """The task to compare on: the one given, else the subject's training task, else lines.
+
+    Every probe of a Predictor starts here, so this is where one that looks ahead is refused.
+    """
     task = task or getattr(subject, "task", None) or Task()
     if task.has_word_labels:
         raise NotApplicable("This probe needs a task with scalar labels.")
     if task.points < 6:
         raise NotApplicable("This probe needs prompts of at least 6 points.")
+    require_causal(name_of(subject), subject, task)
     return task
 
 
 def guess(predictor: Predictor, prompts: Prompts) -> Tensor:
     """Scalar predictions as [batch, point]."""
-    return torch.as_tensor(predictor.predict(prompts.xs, prompts.ys))[..., 0].double()
+    return predictions(name_of(predictor), predictor, replace(prompts, queries=None))[..., 0]
 
 
 def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> dict[str, Predictor]:
@@ -48,12 +56,14 @@ def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> d
     return {name: estimator(name, task)}
 
 
-def ranking(names: Sequence[str], gaps: Estimate, **columns: object) -> pd.DataFrame:
+def ranking(
+    names: Sequence[str], gaps: Estimate, within: Range = POSITIVE, **columns: object
+) -> pd.DataFrame:
     """Closest first. `tied` marks the closest, and those whose excess over it may be 0."""
     point = gaps.draws[0].nan_to_num(torch.inf)
     best = int((point <= point.min() + NEGLIGIBLE).byte().argmax())
     excess = Estimate(gaps.draws - gaps.draws[:, best, None]).columns("excess")
-    table = pd.DataFrame({"candidate": names} | gaps.columns("gap") | columns)
+    table = pd.DataFrame({"candidate": names} | gaps.columns("gap", within=within) | columns)
     table["tied"] = excess["low"] <= NEGLIGIBLE
     order = sorted(range(len(names)), key=lambda index: (index != best, point[index]))
     return table.iloc[order].assign(rank=range(1, len(names) + 1))
@@ -69,5 +79,5 @@ def ranking_findings(table: pd.DataFrame) -> Iterator[str]:
                 f"{cell_text(best['prediction_gap'])} in predictions, "
                 f"{cell_text(best['sensitivity_gap'])} in sensitivity"
             )
-        far = " No candidate is close." * bool(best["gap"] > FAR)
+        far = " No candidate is close." if best["gap"] > FAR else ""
         yield f"On “{test}”, the closest is {best['candidate']} (gap {gap}).{doubt}{far}"

@@ -4,14 +4,16 @@ Queries are x tokens, where predictions are made, unless a score says otherwise.
 """
 
 from collections.abc import Callable, Iterator
+from math import log
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from mechicl.errors import NotApplicable
+from mechicl.errors import NotApplicable, UserError
 from mechicl.estimators.neighbours import nearest_earlier
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.intervals import SHARE, Range
 from mechicl.model import Transformer
 from mechicl.model.tokens import TOKEN_KINDS, X_TOKENS, Y_TOKENS, TokenKind, token_count
 from mechicl.predictor import Inputs, Labels
@@ -60,6 +62,7 @@ def _score(
     seed: int,
     task: Task | None,
     repeat: bool = False,
+    within: Range = SHARE,
 ) -> pd.DataFrame:
     require_patterns(model)
 
@@ -72,7 +75,7 @@ def _score(
             )
             yield model.to_tokens(xs, ys), statistic(xs)
 
-    return score_heads(model, passes())
+    return score_heads(model, passes(), within)
 
 
 def prefix_matching(
@@ -156,7 +159,8 @@ def entropy(
     model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
     """The entropy of a query's attention, in nats, over all tokens."""
-    return _score(model, lambda _: patterns.entropy, prompts, seed, task)
+    largest = log(token_count((task or model.task).points))
+    return _score(model, lambda _: patterns.entropy, prompts, seed, task, within=(0.0, largest))
 
 
 @measurement
@@ -191,6 +195,8 @@ def composition(model: Transformer) -> pd.DataFrame:
     require_heads(model)
     if model.cfg.n_layers < 2:
         raise NotApplicable("Composition needs at least two layers.")
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError(f"{model.name} has weights that are not finite.")
 
     def folded(weights: Tensor) -> Tensor:
         if not model.architecture.layer_norm:

@@ -11,9 +11,10 @@ from torch import Generator, Tensor
 
 from mechicl.errors import UserError
 from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.intervals import SHARE
 from mechicl.language import LanguageModel, Question, Script, answer
 from mechicl.language.corpus import CRITERIA, WORD_LISTS, reverse, sentences, word_pairs
-from mechicl.probes.language_intervals import best_share_columns, difference_columns, share_columns
+from mechicl.probes.language_intervals import best_share_columns, difference_columns
 from mechicl.seeding import Stream, generator
 
 PROMPTS, MAX_PROMPTS, MAX_EXAMPLES = 32, 10_000, 10_000
@@ -166,9 +167,7 @@ def synthetic_words(
             _by_length(correct, task=task).assign(
                 chance=1 / CLASSES,
                 commonest_label=commonest.mean(0).numpy(),
-                **share_columns(
-                    mean_of(late.mean(1)), late.numel(), "late_commonest", "late_commonest_"
-                ),
+                **mean_of(late.mean(1)).columns("late_commonest", "late_commonest_", SHARE),
                 **difference_columns(correct[:, later] - late, "late_excess", "late_excess_"),
             )
         )

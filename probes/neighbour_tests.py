@@ -9,7 +9,9 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable
 from mechicl.evaluation.bootstrap import Estimate, RunningMean, mean_of
+from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import estimator
+from mechicl.evaluation.suites import widenings
 from mechicl.predictor import Predictor
 from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
 from mechicl.probes.hooks import PROMPTS, measurement
@@ -55,7 +57,7 @@ def projection_agreement(
     """
     source = run_of(subject, run)
     task = scalar_task(subject, source.spec.task)
-    tasks = {f"coefficients x {factor}": task.widened(factor) for factor in FACTORS}
+    tasks = widenings(task, FACTORS)
     samples = [each.prompts(_FIT_PROMPTS, seed, Stream.REFERENCE) for each in tasks.values()]
     later, tables = slice(task.points // 2, None), []
     with Progress("Projecting", len(DISTANCES) + len(tasks)) as progress:
@@ -129,11 +131,11 @@ def nearest_sequences(
     if size > sequences_seen(source):
         raise NotApplicable(f"bank is over the {sequences_seen(source):,} sequences of training.")
     banks = [Projection(source, distance, size, unseen=unseen) for unseen in (False, True)]
-    for factor in FACTORS[:2]:
-        drawn = task.widened(factor).prompts(prompts, seed)
+    for test, each in widenings(task, FACTORS[:2]).items():
+        drawn = each.prompts(prompts, seed)
         labels = drawn.ys[..., 0].double()
         error = _ranks((guess(subject, drawn) - labels)[:, task.points // 2 :].square().mean(1))
-        apart = [_ranks(each.nearest(drawn.xs, drawn.ys)) for each in banks]
+        apart = [_ranks(bank.nearest(drawn.xs, drawn.ys)) for bank in banks]
         sizes = torch.stack(
             [_ranks(s) for s in (labels.norm(dim=1), labels.abs().amax(1), labels.std(1))], 1
         )
@@ -142,7 +144,7 @@ def nearest_sequences(
         left = both - controls @ torch.linalg.lstsq(controls, both, driver="gelsd").solution
         seen, unseen = (_correlation(left[:, 0], left[:, index]) for index in (1, 2))
         rows.append(
-            {"test": f"coefficients x {factor}"}
+            {"test": test}
             | seen.columns("correlation")
             | {"unseen_bank": float(unseen.draws[0])}
             | Estimate(seen.draws - unseen.draws).columns("excess", "excess_")
@@ -181,10 +183,12 @@ def hole(
     for depth in (0.0, 0.25, 0.5, 0.75):
         direction = torch.nn.functional.normalize(normal((prompts, len(centre)), rng), dim=1)
         inside = pull(depth, direction, 1)
-        # A hole around the origin overlaps its mirror image, and has no control.
-        mirror = pull(depth, direction, -1) if centre.norm() >= ball.radius else inside * torch.nan
-        excess = mean_of(inside - mirror).columns("excess", "excess_")
-        rows.append({"radius": depth} | mean_of(inside).columns("pull") | excess)
+        row = {"radius": depth} | mean_of(inside).columns("pull")
+        if centre.norm() >= ball.radius:
+            row |= mean_of(inside - pull(depth, direction, -1)).columns("excess", "excess_")
+        else:  # a hole around the origin overlaps its mirror image, and has no control
+            row |= dict.fromkeys(("excess", "excess_low", "excess_high"), torch.nan)
+        rows.append(row)
     return pd.DataFrame(rows)
 
 
@@ -198,8 +202,8 @@ def context_use(
     """
     task = scalar_task(subject, task)
     rng, count, tables = generator(Stream.RESAMPLE, seed), task.points - 1, []
-    for factor in FACTORS[:2]:
-        drawn = task.widened(factor).prompts(prompts, seed)
+    for test, each in widenings(task, FACTORS[:2]).items():
+        drawn = each.prompts(prompts, seed)
         in_order, power = torch.arange(count).expand(prompts, -1), drawn.ys.square().mean()
         orders = {
             "shuffled": uniform((prompts, count), rng).argsort(1),
@@ -212,11 +216,12 @@ def context_use(
             ys = drawn.ys.clone()
             ys[:, start : start + 3] += noise[:, :3]
             variants[f"{name} 3 labels nudged"] = Prompts(drawn.xs, ys, ys)
-        last = torch.stack([guess(subject, each)[:, -1] for each in (drawn, *variants.values())], 1)
-        change = mean_of((last[:, 1:] - last[:, :1]).square() / power).columns("change")
-        tables.append(
-            pd.DataFrame({"test": f"coefficients x {factor}", "context": list(variants)} | change)
-        )
+        last = torch.stack([guess(subject, one)[:, -1] for one in (drawn, *variants.values())], 1)
+        # Both parts of the ratio vary with the prompts.
+        squares = torch.cat([drawn.ys.square().mean(1), (last[:, 1:] - last[:, :1]).square()], 1)
+        means = mean_of(squares).draws
+        change = Estimate(means[:, 1:] / means[:, :1]).columns("change", within=POSITIVE)
+        tables.append(pd.DataFrame({"test": test, "context": list(variants)} | change))
     return pd.concat(tables, ignore_index=True)
 
 

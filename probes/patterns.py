@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.intervals import ANY, SHARE, Range
 from mechicl.probes.hooks import hooked
 
 Pattern: TypeAlias = Float[Tensor, "batch head query key"]
@@ -47,7 +48,9 @@ def entropy(pattern: Pattern) -> tuple[Tensor, Tensor]:
     return torch.special.entr(pattern).sum(-1), torch.ones(1, pattern.shape[2], dtype=torch.bool)
 
 
-def score_heads(model: Any, passes: Iterable[tuple[Tensor, Statistic]]) -> pd.DataFrame:
+def score_heads(
+    model: Any, passes: Iterable[tuple[Tensor, Statistic]], within: Range = SHARE
+) -> pd.DataFrame:
     """Average a statistic over queries. Chance is what uniform causal attention would score."""
     layers = range(model.cfg.n_layers)
     scores, chance, counts = RunningMean(), RunningMean(), RunningMean()
@@ -71,11 +74,11 @@ def score_heads(model: Any, passes: Iterable[tuple[Tensor, Statistic]]) -> pd.Da
         chance.add((at_chance[:, 0] * counted).sum(-1))
         counts.add(counted.sum(-1))
     queries = counts.result().draws
-    table = head_table(Estimate(scores.result().draws / queries[:, None, None]))
+    table = head_table(Estimate(scores.result().draws / queries[:, None, None]), within)
     return table.assign(chance=float(chance.result().draws[0] / queries[0]))
 
 
-def head_table(scores: Estimate) -> pd.DataFrame:
+def head_table(scores: Estimate, within: Range = ANY) -> pd.DataFrame:
     """A row for each head, from an estimate of shape [layer, head]."""
     heads = pd.MultiIndex.from_product(map(range, scores.draws.shape[1:]), names=["layer", "head"])
-    return heads.to_frame(index=False).assign(**scores.columns("score"))
+    return heads.to_frame(index=False).assign(**scores.columns("score", within=within))

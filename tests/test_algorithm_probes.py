@@ -27,9 +27,9 @@ def holed(tmp_path_factory):
 
 
 def test_the_bank_is_the_training_stream(tmp_path, monkeypatch):
-    seen = []
+    seen, take = [], Step.__call__
     monkeypatch.setattr(
-        Step, "__call__", lambda step, xs, ys: (seen.append(ys), step.optimise(xs, ys))
+        Step, "__call__", lambda step, xs, ys: (seen.append(ys), take(step, xs, ys))
     )
     run = fit(
         make_spec("linear", TINY | {"task.points": 30, "curriculum.error": 9}), tmp_path, "cpu"
@@ -78,7 +78,7 @@ def test_known_algorithms_are_named(tiny_run, index):
 
 
 def test_candidates_that_the_data_cannot_separate_are_tied():
-    table = probes.algorithm(ClippedLeastSquares(intercept=True, bound=25), task=LINES, prompts=16)
+    table = probes.algorithm(ClippedLeastSquares(intercept=True, bound=25), task=LINES, prompts=64)
     tied = table.query("test == 'in distribution' and tied")["candidate"].tolist()
     assert [name.partition(":")[0] for name in tied] == ["least-squares", "clipped-least-squares"]
 
@@ -103,7 +103,8 @@ def test_a_hole_pulls_a_projection_and_not_least_squares(holed):
 class LastTwo:
     def predict(self, xs, ys):
         slope = (ys.roll(1, 1) - ys.roll(2, 1)) / (xs.roll(1, 1) - xs.roll(2, 1))
-        return ys.roll(1, 1) + slope * (xs - xs.roll(1, 1))
+        line = ys.roll(1, 1) + slope * (xs - xs.roll(1, 1))
+        return torch.cat([torch.zeros_like(line[:, :2]), line[:, 2:]], dim=1)
 
 
 def test_context_use_tells_the_whole_prompt_from_its_end():

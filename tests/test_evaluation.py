@@ -6,9 +6,8 @@ import torch
 from conftest import TINY, random_model
 
 import mechicl
-from mechicl import UserError, evaluate, tasks
+from mechicl import UserError, evaluate, probes, tasks
 from mechicl.evaluation import SUITES, Test
-from mechicl.evaluation.bootstrap import mean_of
 from mechicl.evaluation.suites import build_tests
 from mechicl.tasks import TASKS, named_task
 
@@ -47,12 +46,6 @@ def test_errors_match_theory_and_a_direct_computation():
     np.testing.assert_allclose(
         evaluate("zero", "in-distribution", task=task, prompts=300)["error"], direct
     )
-
-
-def test_intervals_have_the_width_of_the_standard_error():
-    values = torch.randn(2000, generator=torch.Generator().manual_seed(0))
-    interval = mean_of(values).columns("mean")
-    assert interval["high"] - interval["low"] == pytest.approx(2 * 1.96 / 2000**0.5, rel=0.15)
 
 
 def test_gargs_shifts_on_least_squares():
@@ -129,10 +122,26 @@ def test_any_object_can_be_scored_but_not_a_wrong_one():
     assert errors["Mine"] == errors["zero"] > 0
     with pytest.raises(UserError, match="labels' shape"):
         evaluate(Mine(lambda xs, ys: 0 * ys[..., 0]))
-    with pytest.raises(UserError, match="looks ahead"):
-        evaluate(Mine(lambda xs, ys: ys.cumsum(1)))
 
 
-def test_one_prompt_gives_an_error_and_no_interval():
-    table = evaluate("zero", "in-distribution", prompts=1)
-    assert table["error"].notna().all() and table[["low", "high"]].isna().all(axis=None)
+@pytest.mark.parametrize("prompts", [1, 7])
+def test_a_few_prompts_give_an_error_and_no_bounds(prompts):
+    table = evaluate("zero", "in-distribution", prompts=prompts)
+    assert np.isfinite(table[["error", "median"]]).all(axis=None)
+    assert (table[["low", "median_low"]] == 0).all(axis=None)
+    assert (table[["high", "median_high"]] == np.inf).all(axis=None)
+
+
+def test_no_score_comes_from_a_number_that_is_not_finite():
+    with pytest.raises(UserError, match="Mine gives a prediction that is not finite after 0"):
+        evaluate(Mine(lambda xs, ys: torch.zeros_like(ys) / 0), prompts=8)
+    model = random_model()
+    model.blocks[0].attn.W_V.data[0] = torch.inf
+    for probe in (probes.prefix_matching, probes.attribution, probes.head_ablation):
+        with pytest.raises(UserError, match="not finite"):
+            probe(model, prompts=8)
+    for probe in (probes.boundary, probes.saturation, probes.context_use):
+        with pytest.raises(UserError, match=r"not finite|overflows"):
+            probe(model, prompts=8)
+    with pytest.raises(UserError, match="not finite"):
+        probes.composition(model)

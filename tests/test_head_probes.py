@@ -207,7 +207,7 @@ def test_head_probes_refuse_a_model_without_heads():
 
 
 def test_path_patching_finds_the_key_path_of_the_bundled_induction_circuit():
-    best = probes.path_patching(mechicl.load("retrieval"), prompts=16).nlargest(1, "recovered")
+    best = probes.path_patching(mechicl.load("retrieval")).nlargest(1, "recovered")
     path = best[["from_layer", "from_head", "layer", "head", "kind"]].to_numpy().tolist()
     assert path == [[0, 6, 1, 3, "K"]]
     assert best["low"].item() > 0

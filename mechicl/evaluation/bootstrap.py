@@ -1,25 +1,24 @@
-"""Means over prompts with bootstrap intervals, in memory that does not grow with the prompts."""
+"""Means over prompts, and anything computed from them, in memory that does not grow."""
 
-import warnings
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mechicl.seeding import Stream, generator
+from mechicl.errors import UserError
+from mechicl.evaluation.intervals import ANY, Range, mean_interval
 
-REPLICATES = 500
-FEW_PROMPTS = 8
+# Past this many prompts, several share a group, and are left out together.
+GROUPS = 2048
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`draws[0]` is the estimate, and the other rows are its bootstrap replicates.
+    """`draws[0]` is the estimate, and each other row is the same with one prompt left out.
 
-    Estimates from one set of prompts share their resampling, so arithmetic on their draws
-    gives paired intervals.
+    Those rows show how much each prompt counts (the jackknife). Estimates from one set of prompts
+    have matching rows, so arithmetic on their draws gives paired intervals.
     """
 
     draws: Tensor
@@ -27,44 +26,46 @@ class Estimate:
     def __getitem__(self, index: Any) -> "Estimate":
         return Estimate(self.draws[(slice(None), *(index if type(index) is tuple else (index,)))])
 
-    def columns(self, name: str, prefix: str = "") -> dict[str, Any]:
-        """The estimate and its 95% interval, flattened into table columns."""
-        levels = self.draws.new_tensor([0.025, 0.975])
-        low, high = self.draws[1:].flatten(1 if self.draws.ndim > 1 else 0).quantile(levels, dim=0)
-        named = {name: self.draws[0], f"{prefix}low": low, f"{prefix}high": high}
+    def columns(self, name: str, prefix: str = "", within: Range = ANY) -> dict[str, Any]:
+        """The estimate and its 95% interval, flattened into table columns.
+
+        `within` is the range that one prompt's value must lie in. An end may be infinite.
+        """
+        draws = self.draws.reshape(len(self.draws), -1)
+        value, left_out = draws[0], draws[1:]
+        low, high = mean_interval(value, (len(left_out) - 1) * (value - left_out), within)
+        named = {name: value, f"{prefix}low": low, f"{prefix}high": high}
         scalar = self.draws.ndim == 1
-        return {key: v.item() if scalar else v.flatten().numpy() for key, v in named.items()}
+        return {key: each.item() if scalar else each.numpy() for key, each in named.items()}
 
 
 class RunningMean:
-    """The Bayesian bootstrap: each prompt has an exponential weight in each replicate."""
+    """A mean over prompts that arrive in batches."""
 
     def __init__(self) -> None:
-        self.rng = generator(Stream.RESAMPLE, "bootstrap")
-        self.total = self.weight = torch.zeros((), dtype=torch.float64)
+        self._totals = torch.zeros(0, dtype=torch.float64)
         self.count = 0
 
     def add(self, values: Tensor) -> None:
         """`values` has one row for each prompt."""
         values = values.detach().cpu().double()
-        weights = values.new_empty(len(values), 1 + REPLICATES).exponential_(generator=self.rng)
-        weights[:, 0] = 1
+        if not values.isfinite().all():
+            raise UserError(
+                "A measurement is not finite, so it gives no score. The model overflows on these "
+                "prompts, or has weights or hooks that give NaN."
+            )
+        groups = torch.arange(self.count, self.count + len(values)) % GROUPS
         self.count += len(values)
-        self.total = self.total + torch.tensordot(weights.T, values, dims=1)
-        self.weight = self.weight + weights.sum(0).reshape(-1, *[1] * (values.ndim - 1))
+        if missing := min(self.count, GROUPS) - len(self._totals):
+            self._totals = torch.cat([self._totals, values.new_zeros(missing, *values.shape[1:])])
+        if len(values):
+            self._totals.index_add_(0, groups, values)
 
     def result(self) -> Estimate:
-        draws = self.total / self.weight
-        if self.count == 1:
-            draws[1:] = torch.nan  # one prompt gives no interval
-        elif self.count < FEW_PROMPTS:
-            _warn_once(self.count)
-        return Estimate(draws)
-
-
-@cache
-def _warn_once(count: int) -> None:
-    warnings.warn(f"Intervals over {count} prompts are too narrow.", stacklevel=1)
+        total = self._totals.sum(0, keepdim=True)
+        sizes = (self.count - 1 - torch.arange(len(self._totals))) // GROUPS + 1
+        others = (self.count - sizes).reshape(-1, *[1] * (total.ndim - 1))
+        return Estimate(torch.cat([total / self.count, (total - self._totals) / others]))
 
 
 def mean_of(values: Tensor) -> Estimate:

@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 
 from mechicl.errors import UserError
-from mechicl.evaluation.predictors import PredictorLike, estimator, open_predictor
+from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.predictors import PredictorLike, estimator, name_of, open_predictor
 from mechicl.evaluation.prompt_range import beyond_training
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.evaluation.scoring import predictions
@@ -46,7 +47,10 @@ def predict_file(
     prompts = [np.arange(len(table))]
     if "prompt" in table:
         prompts = list(table.groupby("prompt", sort=False).indices.values())
+    longest = torch.tensor(max(prompts, key=len))[None, :MAX_POINTS]
+    labels = ys[longest].nan_to_num(0.0)
     try:
+        require_causal(name_of(opened), opened, Prompts(xs[longest], labels, labels))
         result = _predict_rows(opened, xs, ys, prompts)
     except UserError as error:
         raise UserError(f"{path}, from line {table.attrs['first_line']}: {error}") from None

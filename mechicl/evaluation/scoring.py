@@ -1,7 +1,6 @@
 """Errors of several predictors on the same prompts."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import torch
@@ -18,15 +17,23 @@ from mechicl.tasks import Prompts
 Panel: TypeAlias = Callable[[Prompts], Float[Tensor, "predictor batch point y_dim"]]
 
 
-@torch.no_grad()
-@full_precision()
+def errors_by_prompt(
+    panel: Panel, test: Test, count: int, seed: int
+) -> Iterator[Float[Tensor, "prompt predictor point"]]:
+    """Normalised squared errors, a batch at a time. Prompts that share a function count as one."""
+    for prompts in test.blocks(count, seed):
+        with torch.no_grad(), full_precision():
+            predicted = panel(prompts).cpu().double()
+        errors = (predicted - prompts.targets).square().mean(-1)
+        errors /= test.task.error_scale * test.label_scale**2
+        yield errors.transpose(0, 1).unflatten(0, (-1, test.group)).mean(1)
+
+
 def score(panel: Panel, test: Test, count: int, seed: int) -> Estimate:
     """Normalised squared error, as [predictor, context length]."""
     mean = RunningMean()
-    for prompts in test.blocks(count, seed):
-        errors = (panel(prompts).cpu().double() - prompts.targets).square().mean(-1)
-        errors /= test.task.error_scale * test.label_scale**2
-        mean.add(errors.transpose(0, 1).unflatten(0, (-1, test.group)).mean(1))
+    for errors in errors_by_prompt(panel, test, count, seed):
+        mean.add(errors)
     return mean.result()
 
 
@@ -44,29 +51,17 @@ def predictions(name: str, predictor: Predictor, prompts: Prompts) -> Labels:
     if prompts.queries is None:
         result = torch.as_tensor(predictor.predict(xs, ys))
     else:
-        result = predict_queries(predictor, xs, ys, prompts.queries)
+        result = predict_queries(predictor, xs, ys, prompts.queries.clone())
     if result.shape != prompts.ys.shape:
         raise UserError(
             f"{name} must predict in the labels' shape, {list(prompts.ys.shape)}, "
             f"and it returned {list(result.shape)}."
         )
     if not result.isfinite().all():
-        warnings.warn(
-            f"{name} overflows on some prompts, which leaves results empty.", stacklevel=1
-        )
-    return result.cpu().double()
-
-
-def require_causal(name: str, predictor: Predictor, test: Test) -> None:
-    """Refuse a deterministic predictor that reads the label which it is to predict, or later."""
-    drawn = test.task.prompts(4)
-    xs, ys, k = drawn.xs, drawn.ys, test.task.points // 2
-    altered = torch.cat([ys[:, :k], 1 - 2 * ys[:, k:]], dim=1)
-    first, again, after = (
-        predictions(name, predictor, Prompts(xs, labels, labels))[:, : k + 1]
-        for labels in (ys, ys, altered)
-    )
-    if first.equal(again) and not after.allclose(first, rtol=1e-3, atol=1e-3):
+        point = int((~result.isfinite()).nonzero()[0, 1])
         raise UserError(
-            f"{name} looks ahead: its prediction i changes with label i or a later one."
+            f"{name} gives a prediction that is not finite after {point} examples, on labels up "
+            f"to {prompts.ys.abs().max():.3g} in size. It overflows or diverges there, so it "
+            "has no score."
         )
+    return result.detach().cpu().double()

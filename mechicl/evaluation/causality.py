@@ -1,0 +1,58 @@
+"""Refusing a predictor that reads the label which it is to predict, or anything after it."""
+
+from dataclasses import replace
+
+import torch
+
+from mechicl.errors import UserError
+from mechicl.evaluation.scoring import predictions
+from mechicl.predictor import Predictor
+from mechicl.seeding import Stream
+from mechicl.tasks import Prompts, Task
+
+_FEWEST_PROMPTS, _MOST_PROMPTS = 32, 128
+# A move counts if it is this many times that between two calls, and this share of the labels' size.
+_ABOVE_NOISE, _ROUNDING = 4, 1e-3
+
+
+def require_causal(name: str, predictor: Predictor, source: Task | Prompts) -> None:
+    """Try the predictor on prompts of a task, or on copies of the first of some prompts.
+
+    mechicl's own classes are held to the rule by its tests, and are not tried again.
+    """
+    if type(predictor).__module__.startswith("mechicl."):
+        return
+    points = source.points if isinstance(source, Task) else source.xs.shape[1]
+    count = min(max(points, _FEWEST_PROMPTS), _MOST_PROMPTS)
+    if isinstance(source, Task):
+        drawn, other = (source.prompts(count, seed, Stream.REFERENCE) for seed in (0, 1))
+    else:
+        xs, ys = (values[:1].repeat(count, 1, 1) for values in (source.xs, source.ys))
+        drawn, other = Prompts(xs, ys, ys), Prompts(1.5 * xs, 2 * ys, ys)
+    if _looks_ahead(name, predictor, drawn, other):
+        raise UserError(
+            f"{name} looks ahead: its prediction i changes with label i, or with a later pair."
+        )
+
+
+@torch.no_grad()
+def _looks_ahead(name: str, predictor: Predictor, drawn: Prompts, other: Prompts) -> bool:
+    """Each prompt is cut at another point, and what follows is swapped for the other's."""
+    count, length = drawn.xs.shape[:2]
+    cuts = torch.linspace(0, length - 1, count).round()[:, None, None]
+    points = torch.arange(length)[:, None]
+    size = drawn.ys.square().mean().sqrt()
+    swapped = replace(
+        drawn,
+        xs=drawn.xs.where(points <= cuts, other.xs),
+        # The offset moves labels that all prompts share, as in a pool of one.
+        ys=drawn.ys.where(points < cuts, other.ys + size),
+    )
+    first, again, after = (predictions(name, predictor, each) for each in (drawn, drawn, swapped))
+    # A predictor may be random, or round differently at each call.
+    noise, moved = (again - first).abs(), (after - first).abs()
+    for chosen, summary in ((points <= cuts, torch.max), (points == cuts, torch.mean)):
+        chosen = chosen.expand_as(moved)
+        if summary(moved[chosen]) > _ABOVE_NOISE * summary(noise[chosen]) + _ROUNDING * size:
+            return True
+    return False
