@@ -7,8 +7,30 @@ from mechicl.errors import look_up
 from mechicl.store import PRESETS, make_spec
 from mechicl.store.presets import PAPER_SIZE
 from mechicl.training import RECIPES, RunSpec
+from mechicl.training.trainer import training_flops
 
 T = TypeVar("T")
+# About five minutes on one core. Overnight, a run of fewer operations gets three seeds.
+_QUICK_RUN = 4e13
+
+
+def _shape(layers: int, heads: int, width: int) -> dict[str, Any]:
+    return {"model": {"layers": layers, "heads": heads, "width": width}}
+
+
+# For each laptop preset: the one that has the paper's task, its changes, and the fast recipe's.
+_OVERNIGHT: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "linear": ("linear-20", {}, {}),
+    "quadratic": ("quadratic-20", {}, {}),
+    "relu-net": ("relu-net-20", {}, {}),
+    "mixture": ("mixture-20", {}, {}),
+    "retrieval": ("retrieval", _shape(3, 8, 128) | {"head_decay": 0}, {"steps": 8000}),
+    "linear-retrieval": (
+        "linear-retrieval",
+        _shape(6, 4, 128) | {"task.dim": 7},
+        {"steps": 8000, "learning_rate": 4e-3},
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -23,13 +45,18 @@ class Scale:
     language_models: tuple[str, str]
     recipe: str = "fast"
 
-    def pick(self, smoke: T, laptop: T, paper: T) -> T:
-        return {"smoke": smoke, "laptop": laptop, "paper": paper}[self.name]
+    def pick(self, smoke: T, laptop: T, paper: T, overnight: T | None = None) -> T:
+        """The value for this scale. Overnight takes the laptop's, unless it is given its own."""
+        values = {"smoke": smoke, "laptop": laptop, "paper": paper}
+        return (values | {"overnight": laptop if overnight is None else overnight})[self.name]
 
     def runs(
         self, preset: str, settings: dict[str, Any] | None = None, seeds: int = 1
     ) -> list[RunSpec]:
-        """A preset under this scale's recipe. A laptop trains `seeds` seeds, and paper scale 3."""
+        """A preset under this scale's recipe. `seeds` is how many a laptop trains.
+
+        Paper scale trains three. So does overnight where a run is quick, and otherwise one.
+        """
         settings = {"recipe": self.recipe, "snapshots": 1} | (settings or {})
         if self.name == "smoke":
             settings |= {"steps": 2, "batch_size": 4, "task.points": 11}
@@ -39,9 +66,9 @@ class Scale:
                 "model.width": 8,
                 "model.head_width": 4,
             }
-        return [
-            make_spec(preset, settings | {"seed": seed}) for seed in range(self.pick(1, seeds, 3))
-        ]
+        is_quick = training_flops(make_spec(preset, settings)) < _QUICK_RUN
+        count = self.pick(1, seeds, 3, overnight=3 if is_quick else 1)
+        return [make_spec(preset, settings | {"seed": seed}) for seed in range(count)]
 
     def lines(
         self,
@@ -51,13 +78,16 @@ class Scale:
         settings: dict[str, Any] | None = None,
         seeds: int = 1,
     ) -> list[RunSpec]:
-        """One of Naim et al.'s models. A laptop's has at most 8 layers, at width 64."""
-        if self.name != "paper":
+        """One of Naim et al.'s models. A laptop's has at most 8 layers, at width 64.
+
+        Overnight shares those, but gives deeper models all their layers, at up to width 128.
+        """
+        if self.name == "overnight" and layers > 8:
+            width = min(width, 128)
+        elif self.name != "paper":
             layers, heads, width = min(layers, 8), min(heads, 8 if layers > 2 else 16), 64
-        shape = {"model": {"layers": layers, "heads": heads, "width": width}}
-        return self.runs(
-            self.pick("lines", "lines", "paper-lines"), shape | (settings or {}), seeds
-        )
+        preset = self.pick("lines", "lines", "paper-lines")
+        return self.runs(preset, _shape(layers, heads, width) | (settings or {}), seeds)
 
     def wang(
         self, preset: str, settings: dict[str, Any] | None = None, seeds: int = 1
@@ -67,6 +97,10 @@ class Scale:
         if self.name == "paper":
             size: dict[str, Any] = {"model": PAPER_SIZE, "task.points": 101}
             return self.runs(f"paper-{preset}", size | (settings or {}))
+        if self.name == "overnight" and preset in _OVERNIGHT:
+            base, changes, tuning = _OVERNIGHT[preset]
+            size = {"task.points": 101} | changes | (tuning if self.recipe == "fast" else {})
+            return self.runs(base, size | (settings or {}))
         size = {"head_decay": 0} if task.has_word_labels else {"task.points": 31}
         return self.runs(preset, size | (settings or {}), seeds)
 
@@ -87,6 +121,14 @@ SCALES = {
         64,
         16,
         ("hf:HuggingFaceTB/SmolLM2-135M", "hf:openai-community/gpt2"),
+    ),
+    "overnight": Scale(
+        "overnight",
+        "the papers' own tasks, on models of width 64 or 128",
+        5120,
+        64,
+        32,
+        ("hf:HuggingFaceTB/SmolLM2-360M", "hf:openai-community/gpt2"),
     ),
     "paper": Scale(
         "paper",
