@@ -1,6 +1,6 @@
 """An experiment of your own: mechicl reproduce examples/own_experiment.py"""
 
-from mechicl.experiments import Claim, Experiment, below, over_seeds, span
+from mechicl.experiments import Claim, Experiment, below, learnt, over_seeds, span
 from mechicl.report import curves
 
 EXPERIMENTS = [
@@ -16,6 +16,7 @@ EXPERIMENTS = [
                 lambda t: below(
                     span(t, "late", model="4 layers"), span(t, "late", model="2 layers")
                 ),
+                premises=[learnt()],
             )
         ],
         caption="Error against the number of examples, with coefficients three times as wide.",

@@ -6,11 +6,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl.evaluation import Test
-from mechicl.experiments.claims import (
-    Span,
-    span,
-)
 from mechicl.experiments.experiment import Bench, over_seeds
+from mechicl.experiments.spans import Span, span
 from mechicl.report import curves
 
 BY_LENGTH = (
@@ -29,17 +26,5 @@ def late(table: pd.DataFrame, model: str, test: str) -> Span:
     return span(table, "late", model=model, test=test)
 
 
-def on_tests(
-    bench: Bench, tests: Sequence[str | Test], descent: Sequence[str] = ()
-) -> pd.DataFrame:
-    """The models, and gradient descent within the classes `descent`."""
-    tables = [bench.each(lambda model: bench.by_length(model, tests))]
-    for name in descent:
-        fewer = bench.scale.pick(2, 512, 1280)
-        fitted = f"gradient-descent:function={name}" + bench.scale.pick(",steps=2", "", "")
-        tables.append(
-            bench.by_length(fitted, tests, task=bench.task, prompts=fewer).assign(
-                model=f"GD {name}", seed=0
-            )
-        )
-    return pd.concat(tables).assign(dim=bench.task.dim)
+def on_tests(bench: Bench, tests: Sequence[str | Test]) -> pd.DataFrame:
+    return bench.each(lambda model: bench.by_length(model, tests))

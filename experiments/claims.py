@@ -1,11 +1,13 @@
-"""Verdicts from intervals. A claim holds or fails only if its intervals settle it."""
+"""Verdicts from intervals. A claim holds or fails only if a fair test settles it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
+
+from mechicl.experiments.spans import Span, median_name, noting_open_columns, with_medians
 
 # The papers' words, as numbers. Errors are normalised so that predicting 0 scores about 1.
 NEAR_ZERO = 0.05  # what prints as 0.0 in Naim et al.'s tables
@@ -18,35 +20,89 @@ class Verdict(StrEnum):
     HOLDS = "holds"
     FAILS = "fails"
     INCONCLUSIVE = "inconclusive"
+    UNTESTABLE = "untestable"
+
+
+Judge: TypeAlias = Callable[[pd.DataFrame], Verdict]
+
+
+class Ruling(NamedTuple):
+    """`by_median` says that a mean's interval was open, so that medians were compared."""
+
+    verdict: Verdict
+    reason: str = ""
+    by_median: bool = False
+
+
+@dataclass(frozen=True)
+class Premise:
+    """What must be true of the set-up for a claim to be tested. `found` words what is there."""
+
+    text: str
+    judge: Judge
+    found: Callable[[pd.DataFrame], str] | None = None
+
+    def objection(self, table: pd.DataFrame) -> str:
+        """Why the premise is not met, or nothing if it is."""
+        verdict = _rule(self.judge, table).verdict
+        if verdict is Verdict.HOLDS:
+            return ""
+        state = "not met" if verdict is Verdict.FAILS else "not shown"
+        detail = f" ({self.found(table)})" if self.found else ""
+        return f"Premise {state}: {self.text}{detail}."
+
+
+@dataclass(frozen=True)
+class Headline:
+    """Puts a claim among the papers' main findings. `ours` and `theirs` give `measure`."""
+
+    finding: str
+    measure: str
+    ours: Callable[[pd.DataFrame], Sequence[float]]
+    theirs: str
 
 
 @dataclass(frozen=True)
 class Claim:
+    """`note` says how the paper's words were read, where that is not plain."""
+
     text: str
-    judge: Callable[[pd.DataFrame], Verdict]
+    judge: Judge
+    premises: Sequence[Premise] = ()
+    note: str = ""
+    headline: Headline | None = None
+
+    def rule(self, table: pd.DataFrame) -> Ruling:
+        """Premises come first, so they bar a claim that would hold like one that would fail."""
+        objections = [premise.objection(table) for premise in self.premises]
+        if any(objections):
+            return Ruling(Verdict.UNTESTABLE, " ".join(filter(None, objections)))
+        return _rule(self.judge, table)
 
 
-class Span(NamedTuple):
-    low: float
-    high: float
+def _rule(judge: Judge, table: pd.DataFrame) -> Ruling:
+    """By the means, unless an open interval leaves them unsettled and there are medians."""
+    verdict, open_columns = _try(judge, table)
+    if verdict in (Verdict.HOLDS, Verdict.FAILS):
+        return Ruling(verdict)
+    if open_columns and all(median_name(column) in table for column in open_columns):
+        by_medians, still_open = _try(judge, with_medians(table, open_columns))
+        if not still_open and by_medians is not Verdict.UNTESTABLE:
+            reason = "A mean's interval is open, so medians were compared."
+            return Ruling(by_medians, reason, by_median=True)
+    if verdict is Verdict.UNTESTABLE:
+        return Ruling(verdict, "A condition of the claim is not met.")
+    if open_columns:
+        return Ruling(
+            verdict, "An interval is open or missing, and there is no median to judge by."
+        )
+    return Ruling(verdict, "The intervals over prompts and seeds do not settle it.")
 
-    def times(self, factor: float) -> "Span":
-        return Span(self.low * factor, self.high * factor)
 
-
-def span(table: pd.DataFrame, column: str = "error", **where: object) -> Span:
-    """The interval of the matching rows' mean, widened to cover every seed's.
-
-    A column's bounds are the `low` and `high` that follow it. Without them it counts as exact.
-    """
-    for key, value in where.items():
-        table = table[table[key] == value]
-    if table.empty:
-        raise LookupError(f"No row has {where}.")
-    after = list(table.columns[table.columns.get_loc(column) + 1 :][:2])
-    ends = after if [name.rpartition("_")[2] for name in after] == ["low", "high"] else [column] * 2
-    seeds = table.groupby("seed" if "seed" in table else lambda _: 0)
-    return Span(seeds[ends[0]].mean().min(skipna=False), seeds[ends[1]].mean().max(skipna=False))
+def _try(judge: Judge, table: pd.DataFrame) -> tuple[Verdict, set[str]]:
+    """The verdict, and the columns in which it met an open interval."""
+    with noting_open_columns() as open_columns:
+        return Verdict(judge(table)), open_columns
 
 
 def below(first: Span | float, second: Span | float) -> Verdict:
@@ -60,18 +116,29 @@ def similar(first: Span, second: Span) -> Verdict:
     return all_of([below(first, second.times(SIMILAR)), below(second, first.times(SIMILAR))])
 
 
+def exactly(is_true: bool) -> Verdict:
+    """For a fact that has no interval, such as a model's size."""
+    return Verdict.HOLDS if is_true else Verdict.FAILS
+
+
 def all_of(verdicts: Iterable[Verdict]) -> Verdict:
     found = set(verdicts)
     if Verdict.FAILS in found:
         return Verdict.FAILS
-    return Verdict.HOLDS if found == {Verdict.HOLDS} else Verdict.INCONCLUSIVE
+    return Verdict.HOLDS if found == {Verdict.HOLDS} else _unsettled(found)
+
+
+def any_of(verdicts: Iterable[Verdict]) -> Verdict:
+    found = set(verdicts)
+    if Verdict.HOLDS in found:
+        return Verdict.HOLDS
+    return Verdict.FAILS if found == {Verdict.FAILS} else _unsettled(found)
+
+
+def _unsettled(found: set[Verdict]) -> Verdict:
+    return Verdict.UNTESTABLE if Verdict.UNTESTABLE in found else Verdict.INCONCLUSIVE
 
 
 def given(premise: Verdict, verdict: Verdict) -> Verdict:
-    """A claim about a model that has learnt its task says nothing of one that has not."""
-    return verdict if premise is Verdict.HOLDS else Verdict.INCONCLUSIVE
-
-
-def once_learnt(judge: Callable[[pd.DataFrame], Verdict]) -> Callable[[pd.DataFrame], Verdict]:
-    """For a claim of failure, which a model that learnt nothing would satisfy too."""
-    return lambda table: given(below(table["training_error"].max(), UNSOLVED), judge(table))
+    """`verdict`, if `premise` holds. A claim's named premises also say why it did not."""
+    return verdict if premise is Verdict.HOLDS else Verdict.UNTESTABLE

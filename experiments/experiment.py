@@ -11,10 +11,16 @@ import torch
 from mechicl.evaluation import Test, measure
 from mechicl.experiments.claims import Claim
 from mechicl.experiments.scales import Scale
+from mechicl.experiments.spans import SET_UP
 from mechicl.model import Transformer
 from mechicl.store import Run
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
+
+# A summary's columns, and their names beside those of each length.
+_LATE = {"error": "late"} | {
+    name: f"late_{name}" for name in ("low", "high", "median", "median_low", "median_high")
+}
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,11 @@ class Bench:
     def each(self, study: Callable[[Transformer], pd.DataFrame]) -> pd.DataFrame:
         """`study` on every model, in one table that gains the columns `model` and `seed`.
 
-        It also gains `training_error`: the run's last, relative to predicting 0.
+        It also gains those that premises read: `training_error` (the run's last, relative to
+        predicting 0), `training_steps`, `training_dim`, `training_points` and `model_weights`.
         """
         tables = [
-            study(model).assign(model=name, seed=seed, training_error=_training_error(model))
+            study(model).assign(model=name, seed=seed, **_set_up(model))
             for name, seeds in self.models.items()
             for seed, model in enumerate(seeds)
         ]
@@ -44,18 +51,19 @@ class Bench:
     def by_length(
         self, predictor: Any, tests: Sequence[str | Test], **options: Any
     ) -> pd.DataFrame:
-        """Error by context length. `late` is its mean over the later half of the prompt."""
+        """Error by context length. `late` is its mean over the later part of the prompt."""
         options.setdefault("prompts", self.scale.prompts)
         results = measure(predictor, tests, **options)
-        late = results.summary.rename(
-            columns={"error": "late", "low": "late_low", "high": "late_high"}
-        )
-        table = results.by_length[["test", "k", "error", "low", "high"]]
-        return table.merge(late[["test", "late", "late_low", "late_high"]])
+        late = results.summary[["test", *_LATE]].rename(columns=_LATE)
+        return results.by_length[["test", "k", *_LATE]].merge(late)
 
 
-def _training_error(model: Transformer) -> float:
-    return Run(model.origin.folder).metric_rows()[-1]["late_error"] if model.origin else torch.nan
+def _set_up(model: Transformer) -> dict[str, float]:
+    error, steps = torch.nan, torch.nan
+    if model.origin:
+        error, steps = Run(model.origin.folder).metric_rows()[-1]["late_error"], model.origin.step
+    facts = (error, steps, model.task.dim, model.task.points, model.architecture.block_weights())
+    return dict(zip(SET_UP, facts, strict=True))
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Experiment:
 def over_seeds(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
     """For drawing: the mean over seeds, with a band that covers every seed's interval."""
     how = {
-        name: {"low": "min", "high": "max"}.get(name, "mean")
+        name: {"low": "min", "high": "max"}.get(str(name).rpartition("_")[2], "mean")
         for name in table.select_dtypes("number")
         if name not in keys
     }

@@ -14,7 +14,8 @@ from mechicl.errors import UserError, look_up
 from mechicl.experiments.catalog import CATALOG
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.scales import Scale
-from mechicl.experiments.site import judge, site
+from mechicl.experiments.site import site
+from mechicl.experiments.verdicts import judge, main_findings
 from mechicl.files import claim, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler
@@ -76,7 +77,8 @@ class Reproduction:
         with claim(self.folder):
             failures = self._measure([e for e in self.experiments if not self._is_measured(e)])
             verdicts = self._write_site(failures)
-        return verdicts[verdicts["experiment"].isin(list(self.sources))], failures
+        asked = verdicts[verdicts["experiment"].isin(list(self.sources))]
+        return asked.drop(columns="premises"), failures
 
     def _measure(self, experiments: list[Experiment]) -> Failures:
         pending = {self._table_path(each): each for each in experiments}
@@ -105,7 +107,10 @@ class Reproduction:
         shown = [each for name, each in known.items() if name in tables or name in self.sources]
         verdicts = judge(shown, tables, self.scale, failures)
         write_atomically(self.folder / "verdicts.csv", to_csv(verdicts))
-        site(shown, tables, verdicts, self.scale, failures).save(self.folder / "index.html")
+        headlines = main_findings(shown, tables, verdicts, failures)
+        write_atomically(self.folder / "findings.csv", to_csv(headlines))
+        page = site(shown, tables, verdicts, headlines, self.scale, failures)
+        page.save(self.folder / "index.html")
         return verdicts
 
 

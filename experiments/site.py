@@ -1,4 +1,4 @@
-"""The verdicts, and the page that shows them beside each figure."""
+"""The page that shows the main findings, and the verdicts beside each figure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
@@ -6,7 +6,6 @@ from importlib.metadata import version
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechicl.experiments.claims import Verdict
 from mechicl.experiments.experiment import Experiment
 from mechicl.experiments.scales import Scale
 from mechicl.report import Page, Section
@@ -14,42 +13,31 @@ from mechicl.scheduling import Failures
 from mechicl.training import RECIPES
 from mechicl.version import __version__
 
-NOT_JUDGED, NOT_RUN = "not judged", "not run"
+_HOW_JUDGED = (
+    "A claim is untestable if this scale does not meet its premises. Otherwise it holds or fails "
+    "only if its 95% intervals, over prompts and widened to cover every seed, settle it. Where a "
+    "mean's interval is open, medians are compared, and the table says so."
+)
+_MAIN_FINDINGS = (
+    "Our numbers are means over seeds, at this scale. Beside an untestable verdict they describe "
+    "our set-up, and are no evidence about the paper's."
+)
 
 
-def _seed_counts(table: pd.DataFrame) -> str:
-    """How many seeds each trained model has."""
-    if not {"model", "seed"} <= set(table):
-        return ""
-    return " or ".join(map(str, sorted(set(table.groupby("model")["seed"].nunique()))))
-
-
-def judge(
-    experiments: Sequence[Experiment],
-    tables: Mapping[str, pd.DataFrame],
-    scale: Scale,
-    failures: Failures,
-) -> pd.DataFrame:
-    """A row for each claim. A claim that raises is added to `failures`."""
-    rows = []
-    for each in experiments:
-        table = tables.get(each.id)
-        seeds = "" if table is None else _seed_counts(table)
-        for claim in each.claims:
-            verdict = NOT_RUN if table is None else NOT_JUDGED
-            if table is not None and scale.name != "smoke":
-                try:
-                    verdict = Verdict(claim.judge(table)).value
-                except Exception as error:
-                    failures[each.id] = f"The claim “{claim.text}” raised {error!r}."
-            rows.append((each.id, verdict, claim.text, seeds))
-    return pd.DataFrame(rows, columns=["experiment", "verdict", "claim", "seeds"])
+def _claims(experiment: Experiment, verdicts: pd.DataFrame) -> pd.DataFrame | None:
+    own = verdicts[verdicts["experiment"] == experiment.id]
+    if own.empty:
+        return None
+    table = own[["verdict", "claim", "premises", "reason"]]
+    notes = [claim.note for claim in experiment.claims]
+    return table.assign(reading=notes) if any(notes) else table
 
 
 def site(
     experiments: Sequence[Experiment],
     tables: Mapping[str, pd.DataFrame],
     verdicts: pd.DataFrame,
+    headlines: pd.DataFrame,
     scale: Scale,
     failures: Failures,
 ) -> Page:
@@ -61,20 +49,17 @@ def site(
             return []
 
     def sections() -> Iterator[Section]:
-        caption = (
-            "A claim holds or fails only if its 95% intervals, over prompts and widened to cover "
-            "every seed, settle it. Otherwise it is inconclusive at this scale."
-        )
-        yield Section("Verdicts", caption, table=verdicts)
+        if len(headlines):
+            yield Section("The papers' main findings", _MAIN_FINDINGS, table=headlines)
+        yield Section("Verdicts", _HOW_JUDGED, table=verdicts.drop(columns="premises"))
         for each in experiments:
             if each.id in tables:
-                own = verdicts.loc[verdicts["experiment"] == each.id, ["verdict", "claim"]]
                 caption = f"{each.caption} {each.deviations}"
                 yield Section(
                     f"{each.id}: {each.title}",
                     caption,
                     draw(each),
-                    own if len(own) else None,
+                    _claims(each, verdicts),
                 )
                 if each.published is not None:
                     yield Section("", "The published numbers.", table=each.published)

@@ -1,24 +1,36 @@
 """Garg et al.'s results, which both papers build on."""
 
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
 from mechicl.experiments.by_length import BY_LENGTH, draw, late
-from mechicl.experiments.claims import NEAR_ZERO, Claim, all_of, below, span
+from mechicl.experiments.claims import NEAR_ZERO, Claim, Premise, all_of, below
 from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.premises import learnt, papers_task
 from mechicl.experiments.scales import Scale
+from mechicl.experiments.spans import span
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
 
 _DEVIATIONS = (
     "On a laptop: 4 layers of width 64, 5 dimensions, 31 points and one seed. "
-    "Sparse functions then have 2 active weights."
+    "Sparse functions then have 2 active weights. Overnight: the paper's tasks, on 8 layers of "
+    "width 64."
 )
 
 
+def _fair(points: int, **where: Any) -> list[Premise]:
+    return [papers_task(20, points, **where), learnt(**where)]
+
+
+def _dim(table: pd.DataFrame) -> int:
+    return int(table["training_dim"].max())
+
+
 def _linear(scale: Scale, **settings: object) -> list[RunSpec]:
-    return scale.wang("linear", {"task.points": scale.pick(8, 31, 41)} | settings)
+    return scale.wang("linear", {"task.points": scale.pick(8, 31, 41, 41)} | settings)
 
 
 def _beside_baselines(bench: Bench, suite: str) -> pd.DataFrame:
@@ -37,7 +49,7 @@ def _beside_baselines(bench: Bench, suite: str) -> pd.DataFrame:
                     model=name, seed=0
                 )
             )
-    return pd.concat(tables).assign(dim=bench.task.dim)
+    return pd.concat(tables)
 
 
 EXPERIMENTS = [
@@ -48,7 +60,7 @@ EXPERIMENTS = [
         partial(draw, log_y=True),
         lambda s: {
             "linear": _linear(s),
-            "sparse": _linear(s, task="sparse", **{"task.function.active": s.pick(2, 2, 3)}),
+            "sparse": _linear(s, task="sparse", **{"task.function.active": s.pick(2, 2, 3, 3)}),
             "tree": s.wang("relu-net", {"task": "tree"}),
             "relu-net": s.wang("relu-net"),
         },
@@ -56,17 +68,19 @@ EXPERIMENTS = [
             Claim(
                 "On linear functions, the error is near 0 by 2d examples.",
                 lambda t: below(
-                    span(t, model="transformer", test="linear", k=2 * t["dim"].iloc[0]), NEAR_ZERO
+                    span(t, model="transformer", test="linear", k=2 * _dim(t)), NEAR_ZERO
                 ),
+                _fair(41, test="linear"),
             ),
             Claim(
                 "On sparse functions, the model beats least squares before d examples.",
                 lambda t: below(
                     *(
-                        span(t, model=m, test="sparse", k=int(0.75 * t["dim"].iloc[0]))
+                        span(t, model=m, test="sparse", k=int(0.75 * _dim(t)))
                         for m in ("transformer", "least-squares")
                     )
                 ),
+                _fair(41, test="sparse"),
             ),
             Claim(
                 "On trees and networks, it beats three nearest neighbours.",
@@ -74,6 +88,7 @@ EXPERIMENTS = [
                     below(late(t, "transformer", c), late(t, "nearest-neighbours", c))
                     for c in ("tree", "relu-net")
                 ),
+                _fair(101, test=("tree", "relu-net")),
             ),
         ],
         BY_LENGTH,
@@ -100,6 +115,7 @@ EXPERIMENTS = [
             Claim(
                 "With the context in one quadrant, the error stays near 0.",
                 lambda t: below(late(t, "transformer", "random quadrants"), NEAR_ZERO),
+                _fair(41),
             ),
             Claim(
                 "Scaling the inputs by 3 hurts more than by 2, and by 1/3 more than by 1/2.",
@@ -110,6 +126,7 @@ EXPERIMENTS = [
                     )
                     for a, b in (("2", "3"), ("1/2", "1/3"))
                 ),
+                _fair(41),
             ),
         ],
         BY_LENGTH,

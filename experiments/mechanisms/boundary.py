@@ -1,5 +1,6 @@
 """Which parts of the architecture make the boundary values."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -7,11 +8,19 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl import probes
-from mechicl.experiments.claims import Claim, Span, Verdict, all_of, below, similar, span
+from mechicl.experiments.claims import Claim, Verdict, all_of, below, similar
 from mechicl.experiments.experiment import Experiment, over_seeds
 from mechicl.experiments.naim import tables
-from mechicl.experiments.naim.models import model
+from mechicl.experiments.naim.models import (
+    NEAR_UNIFORM_BOUND,
+    UNIFORM_BOUND,
+    level_premises,
+    model,
+    trend_of,
+)
+from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
+from mechicl.experiments.spans import mean, span
 from mechicl.probes.boundaries import NO_BOUNDARY
 from mechicl.report import dots
 from mechicl.training import RunSpec
@@ -22,14 +31,20 @@ _VARIANTS: dict[str, dict[str, object]] = {
     "linear attention": {"model.attention": "linear"},
     "normalised labels": {"model.normalise_labels": True},
 }
+_UNIFORM = "trained on U(-5, 5)"
 
 
 def _architectures(scale: Scale) -> dict[str, list[RunSpec]]:
     usual = {
         "standard": scale.lines(seeds=3),
-        "trained on U(-5, 5)": model(scale, (3, 4, 64), "U"),
+        _UNIFORM: model(scale, (3, 4, 64), "U"),
     }
     return usual | {name: scale.lines(settings=changes) for name, changes in _VARIANTS.items()}
+
+
+def _architectures_with_trend(scale: Scale) -> dict[str, Sequence[RunSpec]]:
+    runs = _architectures(scale)
+    return runs | trend_of(scale, {_UNIFORM: runs[_UNIFORM]})
 
 
 def _draw_bounds(table: pd.DataFrame) -> list[go.Figure]:
@@ -51,14 +66,19 @@ EXPERIMENTS = [
         "Boundary values by architecture",
         lambda bench: bench.each(partial(probes.boundary, prompts=bench.scale.pick(4, 64, 256))),
         _draw_bounds,
-        _architectures,
+        _architectures_with_trend,
         [
             Claim(
                 "After training on U(-5, 5), B is about 30.",
-                lambda t: similar(span(t, "B", model="trained on U(-5, 5)"), Span(30, 30)),
+                lambda t: similar(span(t, "B", model=_UNIFORM), UNIFORM_BOUND),
+                level_premises(_UNIFORM, "B", lambda t: mean(t, "B"), *NEAR_UNIFORM_BOUND),
             ),
             *(
-                Claim(f"With {name}, there is no boundary.", partial(_unbounded, name=name))
+                Claim(
+                    f"With {name}, there is no boundary.",
+                    partial(_unbounded, name=name),
+                    [learnt(name)],
+                )
                 for name in _VARIANTS
             ),
         ],
@@ -75,6 +95,7 @@ EXPERIMENTS = [
             Claim(
                 "With normalised labels, the error at σ = 10 is under 1.",
                 lambda t: below(span(t, model="normalised labels", sigma=10), 1),
+                [learnt("normalised labels")],
             )
         ],
         "Squared error from the third point on, against σ.",

@@ -5,9 +5,11 @@ from functools import partial
 import pandas as pd
 
 from mechicl import probes
-from mechicl.experiments.claims import Claim, Span, all_of, below, span
+from mechicl.experiments.claims import Claim, all_of, below
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
+from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
+from mechicl.experiments.spans import Span, span
 from mechicl.report import curves, dots
 from mechicl.store import PRESETS
 from mechicl.training import RunSpec
@@ -20,7 +22,9 @@ def _three_seeds(scale: Scale) -> dict[str, list[RunSpec]]:
 
 
 def _agreement(bench: Bench) -> pd.DataFrame:
-    table = bench.each(partial(probes.projection_agreement, prompts=bench.scale.pick(32, 128, 256)))
+    table = bench.each(
+        partial(probes.projection_agreement, prompts=bench.scale.pick(32, 128, 256, 256))
+    )
     # The fitted settings differ between seeds, and the claims are about the kind of rival.
     return table.assign(
         rival=table["candidate"].str.extract(r"^([^:,]+)")[0].str.replace(" (", " by ", regex=False)
@@ -42,12 +46,14 @@ EXPERIMENTS = [
             Claim(
                 "At σ = 10, the model is closer to the projection than to least squares.",
                 lambda t: below(_gap(t, "projection by functions"), _gap(t, "least-squares")),
+                [learnt()],
             ),
             Claim(
                 "It is closer to the projection than to clipped least squares.",
                 lambda t: below(
                     _gap(t, "projection by functions"), _gap(t, "clipped-least-squares")
                 ),
+                [learnt()],
             ),
         ],
         "How far each rival is from the model, where the projection and least squares disagree.",
@@ -56,7 +62,7 @@ EXPERIMENTS = [
         "projection-distance",
         "Error against the distance to training sequences",
         lambda bench: bench.each(
-            partial(probes.nearest_sequences, prompts=bench.scale.pick(50, 256, 1024))
+            partial(probes.nearest_sequences, prompts=bench.scale.pick(50, 256, 1024, 1024))
         ),
         lambda t: dots(t.astype({"seed": str}), "test", "correlation", "seed"),
         _three_seeds,
@@ -66,12 +72,14 @@ EXPERIMENTS = [
                 lambda t: all_of(
                     below(0, span(t, "correlation", test=test)) for test in t["test"].unique()
                 ),
+                [learnt()],
             ),
             Claim(
                 "It follows it more than the distance to sequences that training never used.",
                 lambda t: all_of(
                     below(0, span(t, "excess", test=test)) for test in t["test"].unique()
                 ),
+                [learnt()],
             ),
         ],
         "The partial rank correlation for each seed.",
@@ -86,6 +94,7 @@ EXPERIMENTS = [
             Claim(
                 "Lines inside the hole are pulled over half way to its edge.",
                 lambda t: below(0.5, span(t, "excess", radius=0.5)),
+                [learnt()],
             )
         ],
         "The pull towards the edge, against the distance from the hole's "

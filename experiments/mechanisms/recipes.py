@@ -1,16 +1,18 @@
 """Whether Adam and the fast recipe learn the same thing, at the same error."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 
 from mechicl import probes
-from mechicl.experiments.claims import Claim, Verdict, all_of, below, given, similar, span
+from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, below, similar
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim import tables
+from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
+from mechicl.experiments.spans import rows, span
 from mechicl.model import Transformer
 from mechicl.report import dots
 from mechicl.training import RunSpec
@@ -28,35 +30,37 @@ def _recipes(scale: Scale) -> dict[str, list[RunSpec]]:
 
 def _compare_recipes(bench: Bench) -> pd.DataFrame:
     """Adam's runs, and the fast runs of whichever length comes closest to their error at σ = 1."""
-    rows = tables.by_sigma(bench)
-    levels = np.log(rows[rows["sigma"] == 1].groupby("model")["error"].mean())
+    errors = tables.by_sigma(bench)
+    levels = np.log(errors[errors["sigma"] == 1].groupby("model")["fresh_rate"].mean())
     matched = (levels.drop("adam") - levels["adam"]).abs().idxmin()
     pair = replace(bench, models={"adam": bench.models["adam"], "fast": bench.models[matched]})
-    rows = rows[rows["model"].isin(["adam", matched])].replace({"model": {matched: "fast"}})
-    errors = rows.assign(
-        measure="error rate at σ = " + rows["sigma"].astype(str),
-        value=rows["error_rate"],
-        low=rows["rate_low"],
-        high=rows["rate_high"],
+    errors = rows(errors, model=["adam", matched]).replace({"model": {matched: "fast"}})
+    rates = errors.dropna(subset="fresh_rate").rename(
+        columns=lambda name: name.replace("fresh_rate", "value")
     )
+    rates["measure"] = "error rate at σ = " + rates["sigma"].astype(str)
 
     def inside(model: Transformer) -> pd.DataFrame:
-        bound = probes.boundary(model, prompts=bench.scale.pick(4, 64, 64))[
-            ["B", "B_low", "B_high"]
-        ].mean()
-        found = [("B", *bound)]
+        sides = probes.boundary(model, prompts=bench.scale.pick(4, 64, 64))
+        found = [("B", *sides[["B", "B_low", "B_high"]].mean(skipna=False))]
         for name in ("soft-prefix-matching", "previous-token"):
-            scores = probes.probe(name, model, prompts=bench.scale.pick(8, 256, 256)).table
-            found.append(
-                (f"highest {name}", *scores.loc[scores["score"].idxmax(), ["score", "low", "high"]])
+            # The head is chosen on other prompts than it is scored on, so luck cannot lift it.
+            choice, scores = (
+                probes.probe(name, model, prompts=bench.scale.pick(8, 256, 256), seed=seed).table
+                for seed in (1, 0)
             )
-        return pd.DataFrame(found, columns=["measure", "value", "low", "high"]).assign(
-            steps=model.origin and model.origin.step
-        )
+            best = choice.loc[choice["score"].idxmax()]
+            score = rows(scores, layer=best["layer"], head=best["head"]).iloc[0]
+            found.append((f"highest {name}", *score[["score", "low", "high"]]))
+        return pd.DataFrame(found, columns=["measure", "value", "value_low", "value_high"])
 
-    return pd.concat(
-        [errors[["model", "seed", "measure", "value", "low", "high"]], pair.each(inside)]
-    )
+    measured = pair.each(inside)
+    return pd.concat([rates[[*measured, *rates.filter(like="value_median")]], measured])
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    table = table.assign(low=table["value_low"], high=table["value_high"])
+    return dots(over_seeds(table, "measure", "model"), "measure", "value", "model", log=True)
 
 
 def _alike(table: pd.DataFrame, *measures: str) -> Verdict:
@@ -66,34 +70,37 @@ def _alike(table: pd.DataFrame, *measures: str) -> Verdict:
     )
 
 
-def _at_equal_error(judge: Callable[[pd.DataFrame], Verdict]) -> Callable[[pd.DataFrame], Verdict]:
-    """The recipes' mean errors at σ = 1 must be within a factor of 1.5."""
-
-    def judged(table: pd.DataFrame) -> Verdict:
-        errors = table[table["measure"] == "error rate at σ = 1"].groupby("model")["value"].mean()
-        return given(below(errors.max() / errors.min(), 1.5), judge(table))
-
-    return judged
+def _error_ratio(table: pd.DataFrame) -> float:
+    errors = rows(table, measure="error rate at σ = 1").groupby("model")["value"].mean()
+    return errors.max() / errors.min()
 
 
+_FAIR = [
+    learnt(),
+    Premise(
+        "the recipes' mean errors at σ = 1 are within a factor of 1.5",
+        lambda t: below(_error_ratio(t), 1.5),
+        lambda t: f"the factor is {_error_ratio(t):.2g}",
+    ),
+]
 EXPERIMENTS = [
     Experiment(
         "recipes",
         "Adam and the fast recipe, at about the same error",
         _compare_recipes,
-        lambda t: dots(over_seeds(t, "measure", "model"), "measure", "value", "model", log=True),
+        _draw,
         _recipes,
         [
             Claim(
                 "The recipes give similar errors at σ = 5 and 10.",
-                _at_equal_error(lambda t: _alike(t, "error rate at σ = 5", "error rate at σ = 10")),
+                lambda t: _alike(t, "error rate at σ = 5", "error rate at σ = 10"),
+                _FAIR,
             ),
-            Claim("They give similar boundary values.", _at_equal_error(lambda t: _alike(t, "B"))),
+            Claim("They give similar boundary values.", lambda t: _alike(t, "B"), _FAIR),
             Claim(
                 "They give similar highest head scores.",
-                _at_equal_error(
-                    lambda t: _alike(t, "highest soft-prefix-matching", "highest previous-token")
-                ),
+                lambda t: _alike(t, "highest soft-prefix-matching", "highest previous-token"),
+                _FAIR,
             ),
         ],
         "Each measure under the two recipes. The first row shows how "

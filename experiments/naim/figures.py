@@ -2,31 +2,52 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
+from mechicl.evaluation.intervals import ANY, POSITIVE, Range, median_interval
 
 from mechicl.evaluation.bootstrap import mean_of
 from mechicl.experiments.claims import (
+    SIMILAR,
     Claim,
-    Span,
+    Headline,
+    Premise,
     Verdict,
     all_of,
     below,
-    once_learnt,
     similar,
-    span,
 )
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
-from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
+from mechicl.experiments.naim.models import (
+    DEVIATIONS,
+    NEAR_UNIFORM_BOUND,
+    SIZES,
+    UNIFORM_BOUND,
+    level_premises,
+    model,
+    trend_of,
+)
+from mechicl.experiments.premises import far_larger, learnt
+from mechicl.experiments.spans import Span, mean, rows, span
 from mechicl.model import Transformer
 from mechicl.report import curves
 from mechicl.tasks import Distribution, Uniform
 
 _GRAPH = "The mean prediction at each x, over contexts from that line, beside the line itself."
 _ALONG = "The mean absolute miss at each context length."
+
+
+def _mean_and_median(
+    values: Float[torch.Tensor, "prompt cell"], name: str, within: Range = ANY
+) -> dict[str, Any]:
+    medians = zip(("", "_low", "_high"), median_interval(values.cpu(), within), strict=True)
+    columns = mean_of(values).columns(name, within=within)
+    return columns | {f"{name}_median{end}": each.numpy() for end, each in medians}
 
 
 def _graphs(
@@ -39,7 +60,7 @@ def _graphs(
     ) -> pd.DataFrame:
         contexts = (
             trained.task.replace(inputs=inputs or trained.task.inputs)
-            .prompts(bench.scale.pick(4, 32, 64))
+            .prompts(bench.scale.pick(4, 128, 256, 256))
             .xs
         )
         grid = torch.linspace(float(contexts.min()), float(contexts.max()), 41)
@@ -51,7 +72,7 @@ def _graphs(
         )
         name = f"f(x) = {slope:g}x" + f" + {intercept:g}" * bool(intercept)
         columns = {"line": name, "x": grid.numpy(), "truth": (slope * grid + intercept).numpy()}
-        return pd.DataFrame(columns | mean_of(predicted).columns("prediction"))
+        return pd.DataFrame(columns | _mean_and_median(predicted, "prediction"))
 
     return bench.each(lambda trained: pd.concat(graph(trained, *line) for line in lines))
 
@@ -64,22 +85,57 @@ def _draw_graphs(table: pd.DataFrame) -> list[go.Figure]:
     return curves(pd.concat([means, truth]), "x", "prediction", "model", "line")
 
 
-def _level(table: pd.DataFrame, start: float, end: float = np.inf, **where: object) -> Span:
-    """The mean prediction where the line's value is between `start` and `end`."""
-    return span(table[table["truth"].between(start, end)], "prediction", **where)
+def _from(table: pd.DataFrame, start: float, **where: object) -> pd.DataFrame:
+    """The rows where the line's value is at least `start`."""
+    return rows(table[table["truth"] >= start], **where)
 
 
-def _flat_near_30(table: pd.DataFrame, line: str) -> Verdict:
-    return all_of(
-        similar(_level(table, 40, line=line, model=name), Span(30, 30))
-        for name in table["model"].unique()
+def _level(table: pd.DataFrame, start: float, **where: object) -> Span:
+    return span(_from(table, start, **where), "prediction")
+
+
+def _plateau_premises(name: str, line: str, start: float, *thresholds: float) -> list[Premise]:
+    def plateau(table: pd.DataFrame) -> float:
+        return mean(_from(table, start, line=line), "prediction")
+
+    return level_premises(name, "the plateau", plateau, *thresholds)
+
+
+def _stays_under(text: str, name: str, line: str, start: float, bar: float) -> Claim:
+    return Claim(
+        text,
+        lambda t: below(_level(t, start, line=line, model=name), bar),
+        _plateau_premises(name, line, start, bar),
     )
 
 
+def _flat_near_30(text: str, line: str, *names: str, headline: Headline | None = None) -> Claim:
+    return Claim(
+        text,
+        lambda t: all_of(
+            similar(_level(t, 40, line=line, model=name), UNIFORM_BOUND) for name in names
+        ),
+        [each for name in names for each in _plateau_premises(name, line, 40, *NEAR_UNIFORM_BOUND)],
+        headline=headline,
+    )
+
+
+def _within_9(table: pd.DataFrame) -> pd.DataFrame:
+    return rows(table[table["truth"].abs().between(1, 9)], line="f(x) = 10x")
+
+
 def _tracks(table: pd.DataFrame) -> Verdict:
-    near = table[(table["line"] == "f(x) = 10x") & table["truth"].abs().between(1, 9)]
-    ratios = near[["low", "high"]].div(near["truth"], axis=0)
-    return all_of(similar(Span(*sorted(ends)), Span(1, 1)) for ends in ratios.to_numpy())
+    near = rows(_within_9(table), model="12L8AH")
+    ratios = (
+        Span(*sorted(span(near, "prediction", truth=y).times(1 / y)))
+        for y in near["truth"].unique()
+    )
+    return all_of(similar(ratio, Span(1, 1)) for ratio in ratios)
+
+
+def _lowest_ratio(table: pd.DataFrame) -> float:
+    predictions = _within_9(table).groupby("truth")["prediction"].mean()
+    return (predictions / predictions.index).min()
 
 
 def _along_the_prompt(bench: Bench, slope: float, intercept: float, points: float) -> pd.DataFrame:
@@ -97,9 +153,8 @@ def _along_the_prompt(bench: Bench, slope: float, intercept: float, points: floa
             "past_training": k >= trained.task.points,
             "later": k >= trained.task.points // 2,
         }
-        return pd.DataFrame(
-            columns | mean_of((trained.predict(xs, ys) - ys).abs()[..., 0]).columns("miss")
-        )
+        miss = (trained.predict(xs, ys) - ys).abs()[..., 0]
+        return pd.DataFrame(columns | _mean_and_median(miss, "miss", POSITIVE))
 
     return bench.each(misses)
 
@@ -121,16 +176,31 @@ EXPERIMENTS = [
         "Predictions for large inputs and for a steep line",
         partial(_graphs, lines=[(1, 0, Uniform(low=100, high=101)), (10, 0, None)]),
         _draw_graphs,
-        lambda s: {"12L8AH": model(s, SIZES["12L8AH"])},
+        lambda s: trend_of(s, {"12L8AH": model(s, SIZES["12L8AH"])}),
         [
-            Claim("On f(x) = 10x, predictions are close where f(x) is within 9.", _tracks),
             Claim(
-                "On f(x) = 10x, they stay under 20 where f(x) is over 25.",
-                once_learnt(lambda t: below(_level(t, 25, line="f(x) = 10x"), 20)),
+                "On f(x) = 10x, predictions are close where f(x) is within 9.",
+                _tracks,
+                level_premises(
+                    "12L8AH", "the lowest ratio of prediction to truth", _lowest_ratio, 1 / SIMILAR
+                ),
+                "The paper speaks of values “reasonably close, say in [-9, 9]”, with “correct "
+                "estimates [...] within a certain interval”. Taking the first range as that "
+                "interval is our reading.",
             ),
-            Claim(
+            _stays_under(
+                "On f(x) = 10x, they stay under 20 where f(x) is over 25.",
+                "12L8AH",
+                "f(x) = 10x",
+                25,
+                20,
+            ),
+            _stays_under(
                 "On f(x) = x with x near 100, they are not half way there.",
-                once_learnt(lambda t: below(_level(t, 99, line="f(x) = 1x"), 50)),
+                "12L8AH",
+                "f(x) = 1x",
+                99,
+                50,
             ),
         ],
         _GRAPH,
@@ -145,7 +215,8 @@ EXPERIMENTS = [
         [
             Claim(
                 "More examples do not bring predictions to the line (a miss over 5).",
-                once_learnt(lambda t: below(5, span(t, "miss", later=True))),
+                lambda t: below(5, span(t, "miss", later=True)),
+                [learnt()],
             )
         ],
         _ALONG,
@@ -156,11 +227,18 @@ EXPERIMENTS = [
         "Boundary values after training on U(-5, 5)",
         partial(_graphs, lines=[(9, 0, None), (40, 40, None)]),
         _draw_graphs,
-        lambda s: {"12L8AH": model(s, SIZES["12L8AH"], "U")},
+        lambda s: trend_of(s, {"12L8AH": model(s, SIZES["12L8AH"], "U")}),
         [
-            Claim(
+            _flat_near_30(
                 "On f(x) = 9x, predictions flatten near 30.",
-                partial(_flat_near_30, line="f(x) = 9x"),
+                "f(x) = 9x",
+                "12L8AH",
+                headline=Headline(
+                    "Naim et al.: predictions flatten at the largest value seen in training.",
+                    "The plateau of 12L8AH, after training on labels of up to 30",
+                    lambda t: [mean(_from(t, 40, line="f(x) = 9x", model="12L8AH"), "prediction")],
+                    "30",
+                ),
             )
         ],
         _GRAPH,
@@ -172,8 +250,8 @@ EXPERIMENTS = [
         "Boundary values of smaller models trained on U(-5, 5)",
         partial(_graphs, lines=[(9.4, 0, None)]),
         _draw_graphs,
-        lambda s: {name: model(s, SIZES[name], "U") for name in ("3L4AH", "6L4AH")},
-        [Claim("Both models flatten near 30.", partial(_flat_near_30, line="f(x) = 9.4x"))],
+        lambda s: trend_of(s, {name: model(s, SIZES[name], "U") for name in ("3L4AH", "6L4AH")}),
+        [_flat_near_30("Both models flatten near 30.", "f(x) = 9.4x", "3L4AH", "6L4AH")],
         _GRAPH,
         deviations=DEVIATIONS,
     ),
@@ -187,6 +265,7 @@ EXPERIMENTS = [
             Claim(
                 "The larger model flattens higher.",
                 lambda t: below(_level(t, 15, model="6L4AH"), _level(t, 15, model="12L8AH")),
+                [learnt(), far_larger("12L8AH", "6L4AH")],
             )
         ],
         _GRAPH,
@@ -198,11 +277,14 @@ EXPERIMENTS = [
         "Boundary values of an attention-only model",
         partial(_graphs, lines=[(12, 0, None)]),
         _draw_graphs,
-        lambda s: {"2AL32AH": model(s, (2, 32, 256), "N", "attention-only")},
+        lambda s: trend_of(s, {"2AL32AH": model(s, (2, 32, 256), "N", "attention-only")}),
         [
-            Claim(
+            _stays_under(
                 "On f(x) = 12x, predictions stay under 20 where f(x) is over 25.",
-                once_learnt(lambda t: below(_level(t, 25), 20)),
+                "2AL32AH",
+                "f(x) = 12x",
+                25,
+                20,
             )
         ],
         _GRAPH,
@@ -225,10 +307,12 @@ EXPERIMENTS = [
             Claim(
                 "Past the training length, the miss at least doubles.",
                 partial(_degrades, name="12L8AH"),
+                [learnt("12L8AH")],
             ),
             Claim(
                 "It does so without learned positions too (not the paper's claim).",
                 partial(_degrades, name="3L4AH, rotary"),
+                [learnt("3L4AH, rotary")],
             ),
         ],
         _ALONG,

@@ -7,20 +7,50 @@ from functools import partial
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechicl.evaluation import evaluate
+from mechicl.evaluation import Test, evaluate
 from mechicl.evaluation.naim import SIGMAS, TABLE_2, coefficient_shift
-from mechicl.experiments.claims import NEAR_ZERO, Claim, Span, all_of, below, span
+from mechicl.experiments.claims import NEAR_ZERO, Claim, Headline, all_of, below
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
+from mechicl.experiments.premises import far_larger, learnt
+from mechicl.experiments.spans import Span, mean, span
+from mechicl.model import Transformer
 from mechicl.report import curves
 
+_COMPARED = (1, 5, 9, 10)
+_MEDIANS = ["median", "median_low", "median_high"]
+_COLUMNS = ["sigma", "error", "low", "high", *_MEDIANS, "error_rate", "rate_low", "rate_high"]
 _CAPTION = "Squared error from the third point on, against σ. Bands are over functions and seeds."
 
 
+class _Fresh(Test):
+    """Independent prompts from the distribution of one of the paper's fixed tests."""
+
+    @property
+    def first(self) -> int:
+        return 2
+
+
 def by_sigma(bench: Bench, **protocol: bool) -> pd.DataFrame:
+    """Errors on the paper's own prompts, and for some σ the error rate on fresh ones.
+
+    The paper's 100 lines are too few to rank models by, so `fresh_rate` is for that.
+    """
     tests = coefficient_shift(sequences=bench.scale.sequences, **protocol)
-    columns = ["sigma", "error", "low", "high", "error_rate", "rate_low", "rate_high"]
-    return bench.each(lambda each: evaluate(each, tests, by_length=False)[columns])
+    fresh = [_Fresh(t.name, t.task, t.columns) for t in tests if t.columns["sigma"] in _COMPARED]
+    summary = partial(evaluate, by_length=False, prompts=bench.scale.prompts)
+    zero = summary("zero", fresh)
+
+    def measured(trained: Transformer) -> pd.DataFrame:
+        found = summary(trained, fresh)
+        rates = found[["sigma"]].assign(fresh_rate=found["error_rate"])
+        for end in ("_low", "_high"):
+            rates[f"fresh_rate{end}"] = found[f"rate{end}"]
+        for median in _MEDIANS:
+            rates[f"fresh_rate_{median}"] = found[median] / zero["median"]
+        return summary(trained, tests)[_COLUMNS].merge(rates, how="left")
+
+    return bench.each(measured)
 
 
 def _table_1(bench: Bench) -> pd.DataFrame:
@@ -43,12 +73,12 @@ def draw(table: pd.DataFrame, measure: str = "error") -> list[go.Figure]:
 
 
 def rate(table: pd.DataFrame, name: str, sigma: int) -> Span:
-    """Error relative to the zero predictor's, which removes the luck of the functions drawn."""
-    return span(table, "error_rate", model=name, sigma=sigma)
+    """Error on fresh prompts, relative to the zero predictor's on the same ones."""
+    return span(table, "fresh_rate", model=name, sigma=sigma)
 
 
-def _published(rows: Mapping[str, Sequence[float]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, index=[f"σ = {sigma}" for sigma in SIGMAS]).T
+def published(errors: Mapping[str, Sequence[float]]) -> pd.DataFrame:
+    table = pd.DataFrame(errors, index=[f"σ = {sigma}" for sigma in SIGMAS]).T
     return table.rename_axis("model").reset_index()
 
 
@@ -66,6 +96,7 @@ _TABLE_2 = Experiment(
             lambda t: all_of(
                 below(span(t, model=m, sigma=1), NEAR_ZERO) for m in ("2L4AH", "3L4AH")
             ),
+            [learnt("2L4AH", "3L4AH")],
         ),
         Claim(
             "Every model has a clear error once σ > 2.",
@@ -74,14 +105,23 @@ _TABLE_2 = Experiment(
                 for m in t["model"].unique()
                 for s in SIGMAS[2:]
             ),
+            [learnt()],
+            headline=Headline(
+                "Naim et al.: models do not learn linear regression, and fail on wider "
+                "coefficients.",
+                "Error of 3L4AH at σ = 1 and at σ = 10",
+                lambda t: [mean(t, model="3L4AH", sigma=sigma) for sigma in (1, 10)],
+                "0.0 and 100.4",
+            ),
         ),
         Claim(
             "Larger models generalise further (6L4AH against 1L4AH at σ = 10).",
             lambda t: below(rate(t, "6L4AH", 10), rate(t, "1L4AH", 10)),
+            [learnt("6L4AH", "1L4AH")],
         ),
     ],
     _CAPTION,
-    _published({f"{n[0]}L{n[1]}AH": row for n, row in TABLE_2.items()}),
+    published({f"{n[0]}L{n[1]}AH": row for n, row in TABLE_2.items()}),
     DEVIATIONS,
 )
 _TABLE_3 = Experiment(
@@ -97,10 +137,11 @@ _TABLE_3 = Experiment(
         Claim(
             "Two attention layers do better than one at σ = 1.",
             lambda t: below(rate(t, "2AL8AH", 1), rate(t, "1AL1AH", 1)),
+            [learnt("2AL8AH")],
         )
     ],
     _CAPTION,
-    _published(
+    published(
         {
             "1AL1AH": (0.38, 2.29, 9.3, 14.97, 25.25, 37.54, 45.4, 67.0, 95.19, 117.6),
             "2AL8AH": (0.1, 0.62, 5.53, 10.59, 18.62, 30.61, 36.97, 57.79, 83.26, 103.58),
@@ -124,6 +165,7 @@ EXPERIMENTS = [
             Claim(
                 "Every model beats the zero predictor at σ = 10.",
                 lambda t: all_of(below(rate(t, m, 10), 1) for m in t["model"].unique()),
+                [learnt()],
             )
         ],
         caption=_RATES,
@@ -152,10 +194,12 @@ EXPERIMENTS = [
                 lambda t: all_of(
                     below(rate(t, f"{m} B", 10), rate(t, f"{m} N", 10)) for m in SIZES
                 ),
+                [learnt()],
             ),
             Claim(
                 "Uniform training can do better than normal training at σ = 9 (3L4AH).",
                 lambda t: below(rate(t, "3L4AH U", 9), rate(t, "3L4AH N", 9)),
+                [learnt("3L4AH U", "3L4AH N")],
             ),
             Claim(
                 "Sorting the prompt helps the largest models at σ = 10.",
@@ -163,10 +207,11 @@ EXPERIMENTS = [
                     below(rate(t, f"sorted 12L8AH {on}", 10), rate(t, f"12L8AH {on}", 10))
                     for on in "NBU"
                 ),
+                [learnt(*(f"12L8AH {on}" for on in "NBU")), far_larger("12L8AH N", "6L4AH N")],
             ),
         ],
         _CAPTION,
-        _published(
+        published(
             {
                 "3L4AH N": (0.0, 0.0, 0.22, 0.4, 1.73, 6.56, 8.56, 20.44, 39.73, 53.93),
                 "3L4AH B": (0.03, 0.15, 0.53, 1.32, 2.74, 3.91, 5.52, 10.22, 13.86, 22.72),
@@ -202,14 +247,16 @@ EXPERIMENTS = [
             Claim(
                 "Two attention layers do better than one at σ = 1.",
                 lambda t: below(rate(t, "2AL8AH", 1), rate(t, "1AL1AH", 1)),
+                [learnt("2AL8AH")],
             ),
             Claim(
                 "An MLP-only model does not learn in context (error rate over 0.9).",
                 lambda t: below(0.9, rate(t, "MLP only", 1)),
+                [learnt("2AL8AH")],
             ),
         ],
         _CAPTION,
-        _published(
+        published(
             {
                 "1AL1AH": (
                     48.8,
@@ -248,6 +295,7 @@ EXPERIMENTS = [
             Claim(
                 f"Training without a curriculum does better at σ = {sigma}.",
                 partial(lambda t, at: below(rate(t, "without", at), rate(t, "with", at)), at=sigma),
+                [learnt()],
             )
             for sigma in (1, 10)
         ],

@@ -1,36 +1,98 @@
 """Wang et al.'s models of some function classes, tested on others."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
 
+from mechicl.evaluation import Test
+from mechicl.evaluation.suites import build_tests
 from mechicl.experiments.by_length import BY_LENGTH, draw, late, on_tests
 from mechicl.experiments.claims import (
     NEAR_ZERO,
     SIMILAR,
     SOLVED,
+    UNSOLVED,
     Claim,
+    Headline,
+    Premise,
     Verdict,
     all_of,
+    any_of,
     below,
-    given,
     similar,
-    span,
 )
-from mechicl.experiments.experiment import Experiment
+from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.premises import learnt, papers_task
+from mechicl.experiments.spans import mean, rows, span
 from mechicl.tasks import Pool
 
 CLASSES = ("linear", "quadratic", "relu-net")
 UNSEEN_CLASSES = ("square-root", "cubic", "linear-quadratic", "sigmoid-net")
-_SMALL = "On a laptop: 4 layers of width 64, 5 dimensions, 31 points and one seed."
+_SMALL = (
+    "On a laptop: 4 layers of width 64, 5 dimensions, 31 points and one seed. "
+    "Overnight: the paper's task, on 8 layers of width 64 or 6 of width 128, and one seed."
+)
+_PAPERS_TASK = papers_task(dim=20, points=101)
+
+
+class _LastFifth(Test):
+    """Fig. 1's claim is about long contexts: from 81 examples on, in a prompt of 101 points."""
+
+    @property
+    def first(self) -> int:
+        return self.task.points - self.task.points // 5
+
+
+def _descent(bench: Bench, tests: Sequence[str | Test], name: str, prompts: int) -> pd.DataFrame:
+    """Gradient descent within the class `name`."""
+    fitted = f"gradient-descent:function={name}" + bench.scale.pick(",steps=2", "", "")
+    table = bench.by_length(fitted, tests, task=bench.task, prompts=prompts)
+    return table.assign(model=f"GD {name}", seed=0)
+
+
+def _across_classes(bench: Bench) -> pd.DataFrame:
+    tests = [_LastFifth(test.name, test.task) for test in build_tests(CLASSES, bench.task)]
+    tables = [on_tests(bench, tests)]
+    for name in CLASSES:
+        # Fitting a network costs ten times as much as fitting one layer.
+        overnight = 2560 if name == "relu-net" else bench.scale.prompts
+        tables.append(_descent(bench, tests, name, bench.scale.pick(2, 512, 1280, overnight)))
+    return pd.concat(tables)
+
+
+def _on_unseen_classes(bench: Bench) -> pd.DataFrame:
+    descent = _descent(bench, UNSEEN_CLASSES, "relu-net", bench.scale.pick(2, 512, 1280))
+    return pd.concat([on_tests(bench, UNSEEN_CLASSES), descent])
+
+
+def _like_descent(own: str, headline: Headline | None = None) -> Claim:
+    def alike(table: pd.DataFrame, test: str) -> Verdict:
+        errors = late(table, own, test), late(table, f"GD {own}", test)
+        return any_of([similar(*errors), all_of(below(error, NEAR_ZERO) for error in errors)])
+
+    return Claim(
+        f"On other classes, the {own} model does about as well as gradient descent within its own.",
+        lambda table: all_of(alike(table, test) for test in CLASSES if test != own),
+        # A prompt pins down a linear or quadratic function, and not a network.
+        [_PAPERS_TASK, learnt(own, under=UNSOLVED if own == "relu-net" else SOLVED)],
+        "The paper says “similarly [...] given enough in-context examples”, so the last fifth of "
+        "the prompt counts. Two errors near 0 are alike, since its own pair is 0.013 and 0.034.",
+        headline,
+    )
 
 
 def _peaks_at_dim(table: pd.DataFrame, model: str, test: str) -> Verdict:
-    """Some length within a quarter of d lies above every length further than half of d from it."""
-    dim = table["dim"].iloc[0]
-    errors = {k: span(table, model=model, test=test, k=k) for k in table["k"].unique()}
-    peak = max(error for k, error in errors.items() if abs(k - dim) <= dim / 4)
-    return all_of(below(error, peak) for k, error in errors.items() if abs(k - dim) > dim / 2)
+    """The error at d examples lies above that at every length further than half of d from it."""
+    curve = rows(table, model=model, test=test)
+    dim = int(curve["training_dim"].iloc[0])
+    far = [k for k in curve["k"].unique() if abs(k - dim) > dim / 2]
+    return all_of(below(span(curve, k=k), span(curve, k=dim)) for k in far)
+
+
+def _mixture_against_the_best(table: pd.DataFrame) -> list[float]:
+    errors = table.pivot_table("late", index="test", columns="model")
+    return [(errors["mixture"] / errors[list(CLASSES)].min(axis=1)).max()]
 
 
 def _mixture_matches_the_best(table: pd.DataFrame, test: str) -> Verdict:
@@ -44,41 +106,45 @@ EXPERIMENTS = [
     Experiment(
         "wang-fig-1",
         "Models of one function class, tested on others, beside gradient descent",
-        partial(on_tests, tests=CLASSES, descent=CLASSES),
+        _across_classes,
         draw,
         lambda s: {name: s.wang(name) for name in CLASSES},
         [
             Claim(
                 "On its own class, the linear and the quadratic model reach an error near 0.",
                 lambda t: all_of(below(late(t, name, name), NEAR_ZERO) for name in CLASSES[:2]),
+                [_PAPERS_TASK, learnt(*CLASSES[:2], under=SOLVED)],
             ),
-            *(
-                Claim(
-                    f"On other classes, the {name} model does about as well as "
-                    "gradient descent within its own.",
-                    partial(
-                        lambda t, own: all_of(
-                            similar(late(t, own, c), late(t, f"GD {own}", c))
-                            for c in CLASSES
-                            if c != own
-                        ),
-                        own=name,
-                    ),
-                )
-                for name in CLASSES
+            _like_descent(
+                "linear",
+                Headline(
+                    "Wang et al.: on a new function class, a model acts like gradient descent "
+                    "within the class that it was trained on.",
+                    "Error on quadratics: the linear model, and linear gradient descent",
+                    lambda t: [
+                        mean(t, "late", model=m, test="quadratic") for m in ("linear", "GD linear")
+                    ],
+                    "1.21 and 1.03",
+                ),
             ),
+            _like_descent("quadratic"),
+            _like_descent("relu-net"),
             Claim(
                 "The linear and the quadratic model's errors on each other's "
-                "class peak near d examples.",
+                "class peak at d examples.",
                 lambda t: all_of(
                     [
                         _peaks_at_dim(t, "linear", "quadratic"),
                         _peaks_at_dim(t, "quadratic", "linear"),
                     ]
                 ),
+                [_PAPERS_TASK, learnt(*CLASSES[:2], under=SOLVED)],
+                "The paper says “a high error when given exact d examples”, so the peak is not "
+                "searched for.",
             ),
         ],
-        BY_LENGTH,
+        "Normalised squared error against the number of examples. Claims use the last fifth of "
+        "the prompt.",
         pd.DataFrame(
             [
                 ("linear", "quadratic", 1.21, 1.03),
@@ -95,13 +161,21 @@ EXPERIMENTS = [
     Experiment(
         "wang-fig-7",
         "A model of three classes, on four that it never saw",
-        partial(on_tests, tests=UNSEEN_CLASSES, descent=["relu-net"]),
+        _on_unseen_classes,
         partial(draw, log_y=True),
         lambda s: {name: s.wang(name) for name in (*CLASSES, "mixture")},
         [
             Claim(
                 "The mixed model does about as well as the best single-class model.",
                 lambda t: all_of(_mixture_matches_the_best(t, test) for test in UNSEEN_CLASSES),
+                [_PAPERS_TASK, learnt()],
+                headline=Headline(
+                    "Wang et al.: a model of several classes picks the one that suits a new task "
+                    "best.",
+                    "The mixed model's error over the best single-class model's, at worst",
+                    _mixture_against_the_best,
+                    "“comparable”",
+                ),
             ),
             Claim(
                 "The ReLU model is the best single-class model on all four.",
@@ -110,6 +184,9 @@ EXPERIMENTS = [
                     for test in UNSEEN_CLASSES
                     for m in CLASSES[:2]
                 ),
+                [_PAPERS_TASK, learnt(*CLASSES)],
+                "The paper says “ReLU NN consistently performs the best on all four”, though its "
+                "saved results have the quadratic model ahead on linear + quadratic.",
             ),
         ],
         BY_LENGTH,
@@ -129,22 +206,26 @@ EXPERIMENTS = [
         [
             Claim(
                 "A thousand times more functions do not clearly help on other classes.",
-                lambda t: given(
-                    below(late(t, "pool of 1,000,000", "linear"), SOLVED),
-                    all_of(
-                        below(
-                            late(t, "pool of 1,000", c),
-                            late(t, "pool of 1,000,000", c).times(SIMILAR),
-                        )
-                        for c in CLASSES[1:]
-                    ),
+                lambda t: all_of(
+                    below(
+                        late(t, "pool of 1,000", c), late(t, "pool of 1,000,000", c).times(SIMILAR)
+                    )
+                    for c in CLASSES[1:]
                 ),
+                [
+                    _PAPERS_TASK,
+                    learnt(),
+                    Premise(
+                        "the largest pool gives a model that solves new linear functions",
+                        lambda t: below(late(t, "pool of 1,000,000", "linear"), SOLVED),
+                    ),
+                ],
             )
         ],
         BY_LENGTH,
         deviations=(
             "The pool is finite, where the authors' code redraws it at every step. "
-            f"{_SMALL} It trains two of the four sizes."
+            f"{_SMALL} Both train two of the four sizes."
         ),
     ),
 ]

@@ -1,13 +1,14 @@
 """Wang et al.'s experiments on pretrained language models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import pandas as pd
 
-from mechicl.experiments.claims import Claim, Verdict, all_of, below, span
+from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, any_of, below
 from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.spans import mean, span
 from mechicl.language import LanguageModel
 from mechicl.language.corpus import CRITERIA
 from mechicl.probes import language_views
@@ -15,8 +16,13 @@ from mechicl.probes.language_tasks import ambiguous_sentences, reversed_labels, 
 from mechicl.report import curves
 
 _DEVIATIONS = (
-    "On a laptop, SmolLM2-135M stands in for Llama-3-8B and GPT-2 for Llama-2-7B, on 16 prompts."
+    "On a laptop, SmolLM2-135M stands in for Llama-3-8B and GPT-2 for Llama-2-7B, on 16 prompts. "
+    "Overnight, SmolLM2-360M stands in for the first, on 32."
 )
+# An accuracy that no model reaches by luck, and one that leaves no room to tell two apart.
+_ABLE, _SATURATED = 0.25, 0.9
+_MARGIN = 0.1  # over chance, which still counts as close to it
+_REVERSED = ("reversed target", "reversed query")
 
 
 def _ask(
@@ -29,15 +35,61 @@ def _ask(
     return table.assign(model=model.name)
 
 
-def _used_criterion_leads(table: pd.DataFrame, measure: str) -> Verdict:
-    accuracy = partial(span, table, "late", measure=measure)
-    pairs = ((used, other) for used in CRITERIA for other in CRITERIA if other != used)
+def _on_each_list(table: pd.DataFrame, answers: Sequence[str]) -> Verdict:
+    """On every word list, the model is able to give one of these answers."""
     return all_of(
-        below(accuracy(used=used, scored=other), accuracy(used=used, scored=used))
-        for used, other in pairs
+        any_of(below(_ABLE, span(table, "late", words=words, answer=answer)) for answer in answers)
+        for words in table["words"].unique()
     )
 
 
+def _chance(table: pd.DataFrame, **where: object) -> float:
+    """Over the later half of the prompt, as `late` is."""
+    return mean(table[table["k"] >= (table["k"].max() + 1) // 2], "chance", **where)
+
+
+def _used_criterion_leads(text: str, measure: str) -> Claim:
+    accuracy = partial(span, column="late", measure=measure)
+    pairs = [(used, other) for used in CRITERIA for other in CRITERIA if other != used]
+
+    def highest_chance(table: pd.DataFrame) -> float:
+        return max(_chance(table, measure=measure, used=used, scored=used) for used in CRITERIA)
+
+    def follows_a_criterion(table: pd.DataFrame, used: str) -> Verdict:
+        cells = ({"used": used, "scored": scored} for scored in CRITERIA)
+        return any_of(
+            below(_chance(table, measure=measure, **cell), accuracy(table, **cell))
+            for cell in cells
+        )
+
+    return Claim(
+        text,
+        lambda t: all_of(
+            below(accuracy(t, used=used, scored=other), accuracy(t, used=used, scored=used))
+            for used, other in pairs
+        ),
+        [
+            Premise(
+                f"the measure is not saturated, with a chance level under {_SATURATED:g}",
+                lambda t: below(highest_chance(t), _SATURATED),
+                lambda t: f"it is {highest_chance(t):.2f}",
+            ),
+            Premise(
+                "under each labelling, the model beats chance by some criterion",
+                lambda t: all_of(follows_a_criterion(t, used) for used in CRITERIA),
+            ),
+        ],
+    )
+
+
+_ROOM_OVER_CHANCE = Premise(
+    f"the commonest label leaves room to do better, at under {_SATURATED - _MARGIN:g}",
+    lambda t: below(span(t, "late_commonest", task="classification"), _SATURATED - _MARGIN),
+)
+_RETRIEVAL_WORKS = Premise(
+    "the control works: on retrieval, the model beats the commonest label",
+    lambda t: below(0, span(t, "late_excess", task="retrieval")),
+)
 _FIG_6 = Experiment(
     "wang-fig-6",
     "Synthetic word classification, and its retrieval twin",
@@ -45,14 +97,18 @@ _FIG_6 = Experiment(
     language_views.synthetic,
     claims=[
         Claim(
-            "Classification stays close to chance (under twice 10%).",
-            lambda t: below(span(t, "late", task="classification"), 0.2),
+            "Classification stays close to chance (within 0.1 of giving the commonest label).",
+            lambda t: below(span(t, "late_excess", task="classification"), _MARGIN),
+            [_ROOM_OVER_CHANCE, _RETRIEVAL_WORKS],
+            "The paper says “close to random guessing (10% accuracy)”. Its classes are uneven, "
+            "so a guess that ignores the word does better than that, and is the level to beat.",
         ),
         Claim(
             "Retrieval does better than classification.",
             lambda t: below(
                 span(t, "late", task="classification"), span(t, "late", task="retrieval")
             ),
+            [_ROOM_OVER_CHANCE],
         ),
     ],
     caption=(
@@ -77,6 +133,18 @@ EXPERIMENTS = [
                     )
                     for w in t["words"].unique()
                 ),
+                [
+                    Premise(
+                        "the control works: on every list, unreversed answers score over "
+                        f"{_ABLE:g}",
+                        partial(_on_each_list, answers=["control: target, unreversed"]),
+                    ),
+                    Premise(
+                        "the model can reverse a word: on every list, one reversed answer scores "
+                        f"over {_ABLE:g}",
+                        partial(_on_each_list, answers=_REVERSED),
+                    ),
+                ],
             )
         ],
         caption="The share of an answer's tokens that the model ranks first.",
@@ -89,13 +157,11 @@ EXPERIMENTS = [
         partial(_ask, probe=ambiguous_sentences, examples=(30, 40)),
         language_views.ambiguous,
         claims=[
-            Claim(
-                "By top-5 accuracy, the criterion in use scores above the others.",
-                partial(_used_criterion_leads, measure="top-5"),
+            _used_criterion_leads(
+                "By top-5 accuracy, the criterion in use scores above the others.", "top-5"
             ),
-            Claim(
-                "It does so among the three labels too (not the paper's measure).",
-                partial(_used_criterion_leads, measure="among three"),
+            _used_criterion_leads(
+                "It does so among the three labels too (not the paper's measure).", "among three"
             ),
         ],
         caption=(

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from mechicl.evaluation.intervals import POSITIVE, SHARE
 
 from mechicl.estimators import MixturePosterior
 from mechicl.evaluation.bootstrap import mean_of
-from mechicl.experiments.claims import Claim, Verdict, all_of, below, span
+from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, below, exactly
 from mechicl.experiments.experiment import Bench, Experiment
+from mechicl.experiments.spans import span
 from mechicl.report import curves
 from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Prompts, ReluNet, Task
 from mechicl.tasks.catalog import CORNERS
@@ -37,17 +39,18 @@ def _selection(bench: Bench, prior: GaussianMixture, input_mean: float) -> pd.Da
         function=Pool(of=ReluNet(), size=1), dim=3, points=128, inputs=Normal(mean=input_mean)
     )
     prompts, tables = target.prompts(bench.scale.prompts), []
-    risks = _residuals(prior, prompts).mean((0, 1))
+    risks = mean_of(_residuals(prior, prompts).mean(1))
     for name, delta in DELTAS.items():
         best = _posterior(prior, delta)
         weights = best.posterior(prompts.xs, prompts.ys).component_weights[:, _LENGTHS]
         error = (best.predict(prompts.xs, prompts.ys) - prompts.ys).square().mean((0, 2))[_LENGTHS]
-        for index, risk in enumerate(risks.tolist()):
-            columns = {"delta": f"δ = {name}", "component": index + 1, "risk": risk, "k": _LENGTHS}
+        for index in range(len(prior.weight_means)):
+            columns = {"delta": f"δ = {name}", "component": index + 1, "k": _LENGTHS}
+            columns |= risks[index].columns("risk", "risk_", POSITIVE)
             tables.append(
                 pd.DataFrame(
                     columns
-                    | mean_of(weights[..., index]).columns("weight")
+                    | mean_of(weights[..., index]).columns("weight", within=SHARE)
                     | {"error": error.numpy()}
                 )
             )
@@ -77,6 +80,19 @@ def _wins(table: pd.DataFrame, component: int) -> Verdict:
     )
 
 
+def _lowest_risk(table: pd.DataFrame) -> int:
+    return table.sort_values("risk")["component"].iloc[0]
+
+
+def _one_risk_is_lowest(table: pd.DataFrame) -> Verdict:
+    best = _lowest_risk(table)
+    return all_of(
+        below(span(table, "risk", component=best), span(table, "risk", component=other))
+        for other in table["component"].unique()
+        if other != best
+    )
+
+
 def _signs(bench: Bench) -> pd.DataFrame:
     prompts = Task(function=ReluNet(), dim=3, points=128).prompts(bench.scale.prompts)
     risks = _residuals(_BY_ERROR, prompts).cumsum(1)[:, [k - 1 for k in _LENGTHS[1:]]]
@@ -94,7 +110,7 @@ def _signs(bench: Bench) -> pd.DataFrame:
         tables.append(
             pd.DataFrame(
                 {"delta": f"δ = {name}", "k": _LENGTHS[1:]}
-                | mean_of(agrees.double().mean(-1)).columns("agreement")
+                | mean_of(agrees.double().mean(-1)).columns("agreement", within=SHARE)
             )
         )
     return pd.concat(tables)
@@ -113,7 +129,8 @@ EXPERIMENTS = [
         claims=[
             Claim(
                 "The component with the lowest error ends with the most weight.",
-                lambda t: _wins(t, t.sort_values("risk")["component"].iloc[0]),
+                lambda t: _wins(t, _lowest_risk(t)),
+                [Premise("one component's error is clearly the lowest", _one_risk_is_lowest)],
             )
         ],
         caption=_CAPTION,
@@ -140,15 +157,16 @@ EXPERIMENTS = [
         partial(curves, x="k", y="agreement", by="delta", log_x=True),
         claims=[
             Claim(
-                "The component with the lower risk on the context always has Ψw ≥ 0.",
-                lambda t: Verdict.HOLDS if (t["agreement"] > 1 - 1e-9).all() else Verdict.FAILS,
+                "On ordinary contexts, the component with the lower risk always has Ψw ≥ 0.",
+                lambda t: exactly((t["agreement"] > 1 - 1e-9).all()),
+                note=(
+                    "The paper says that this holds “under some mild Assumptions”. No context in "
+                    "more than one dimension meets them, so this tests whether they are mild, "
+                    "and not the proof."
+                ),
             )
         ],
         caption="The share of contexts and pairs of components in which Ψw favours the lower risk.",
-        deviations=(
-            "The theorem's assumption cannot hold in more than one dimension, so this is a "
-            "measurement of its conclusion. The prior is Fig. 8a's, with a new network for each "
-            "prompt."
-        ),
+        deviations=("The prior is Fig. 8a's, with a new network for each prompt."),
     ),
 ]
