@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from mechicl.evaluation.intervals import POSITIVE, SHARE
 
 from mechicl.estimators import MixturePosterior
 from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.intervals import POSITIVE, SHARE
 from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, below, exactly
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.spans import span
