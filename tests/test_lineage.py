@@ -46,7 +46,7 @@ def test_the_control_has_the_same_tasks_and_none_of_the_sequences(family):
     run, seen = family
     pairs = list(zip(reversed(seen), training_batches(run, unseen=True), strict=False))
     assert all(batch.parameters["w"].shape == other.parameters["w"].shape for batch, other in pairs)
-    assert not any(batch.xs[0, 0].equal(other.xs[0, 0]) for batch in seen for _, other in pairs)
+    assert len({float(batch.xs[0, 0, 0]) for pair in pairs for batch in pair}) == 2 * len(seen)
 
 
 def test_a_parent_that_is_gone_or_replaced_is_refused(family, tmp_path):
