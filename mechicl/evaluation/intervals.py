@@ -38,21 +38,23 @@ def mean_interval(mean: Cells, sample: Sample, within: Range = ANY) -> tuple[Cel
     centred = sample - sample.mean(0)
     error = _standard_error(centred)
     size = max(2, int(min(_TAIL_SIZE * sqrt(count), count / 4)))
-    reaches = []
+    is_bounded, reaches = isfinite(lowest) and isfinite(highest), []
     for toward, room in ((-centred, mean - lowest), (centred, highest - mean)):
         # Raising the values at the far end can only raise the mean, so their spread need not
         # widen this end.
         raised = toward.maximum(toward.kthvalue(size + 1, dim=0).values)
         seen = _reach(toward).minimum(raised.mean(0) + _reach(raised - raised.mean(0)))
-        unseen = _tail_allowance(toward, size, _LIGHT if count >= 64 else _LIGHT_IF_FEW)
+        # A tail's sizes are measured from low in the sample, but clear of any other long tail.
+        sizes = toward - toward.kthvalue(1 if is_bounded else count // 4, dim=0).values
+        unseen = _tail_allowance(sizes, size, _LIGHT if count >= 64 else _LIGHT_IF_FEW)
         if size >= 40:  # enough to see whether the far end of the tail is heavier than the rest
-            unseen = unseen.maximum(_tail_allowance(toward, size // 4, _LIGHT_IF_FEW))
+            unseen = unseen.maximum(_tail_allowance(sizes, size // 4, _LIGHT_IF_FEW))
         # By the rule of three, values beyond those seen make up at most 3 / count of the rest.
         unseen = unseen.minimum(room * 3 / count)
         # Differences between equal numbers can have any shape, and mean nothing.
         reaches.append(torch.hypot(seen, unseen.where(error > 1e-10 * mean.abs(), 0)))
     low, high = mean - reaches[0], mean + reaches[1]
-    if isfinite(lowest) and isfinite(highest):
+    if is_bounded:
         width = highest - lowest
         least, most = _share_interval((mean - lowest) / width, error / width, count)
         low, high = low.minimum(lowest + width * least), high.maximum(lowest + width * most)
@@ -83,9 +85,7 @@ def _reach(centred: Sample) -> Cells:
 def _tail_allowance(sample: Sample, size: int, light: float) -> Cells:
     """How far the mean would rise if its `size` largest values had as heavy a tail as they may."""
     count = len(sample)
-    # Sizes are measured from low in the sample: below its bulk, but clear of its other tail.
-    origin = sample.kthvalue(max(1, (count - 16) // 3), dim=0).values
-    largest = sample.topk(size + 1, dim=0).values - origin
+    largest = sample.topk(size + 1, dim=0).values
     tail, threshold = largest[:-1], largest[-1]
     # Hill's estimate of the Pareto shape. From a shape of 1 on, the mean is infinite.
     shape = (tail / threshold).log().mean(0).nan_to_num(0.0, 0.0)
