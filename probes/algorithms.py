@@ -36,7 +36,7 @@ from mechicl.tasks import (
     Task,
     Tree,
 )
-from mechicl.tasks.distributions import normal
+from mechicl.tasks.regression.distributions import normal
 
 PROMPTS = 128
 # A nudge to the labels, relative to their size: well above float32's rounding, and still small.

@@ -27,7 +27,7 @@ from mechicl.progress import Progress
 from mechicl.seeding import Stream, generator
 from mechicl.store import Run
 from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
-from mechicl.tasks.distributions import normal, uniform
+from mechicl.tasks.regression.distributions import normal, uniform
 
 FACTORS = (1, 3, 10)
 # Two predictors disagree on a prompt if their mean squared difference is this share of y².

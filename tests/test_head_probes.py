@@ -9,7 +9,7 @@ from mechicl import Architecture, Transformer, UserError, probes
 from mechicl.model import initialise
 from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.tasks import Normal, named_task
-from mechicl.tasks.distributions import word_table
+from mechicl.tasks.regression.distributions import word_table
 
 TASK = named_task("retrieval", dim=7, points=16)
 

@@ -11,8 +11,8 @@ from mechicl.estimators.base import Estimator, Queries
 from mechicl.predictor import Inputs, Labels
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import FeatureLinear, FunctionClass, Linear, Task
-from mechicl.tasks.distributions import uniform
-from mechicl.tasks.functions import AnyFunction, Parameters
+from mechicl.tasks.regression.distributions import uniform
+from mechicl.tasks.regression.functions import AnyFunction, Parameters
 
 
 class Settings(NamedTuple):

@@ -21,7 +21,7 @@ from mechicl.tasks import (
     Polynomial,
     Task,
 )
-from mechicl.tasks.functions import AnyFunction
+from mechicl.tasks.regression.functions import AnyFunction
 
 
 class OnFeatures(Estimator):

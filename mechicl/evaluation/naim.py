@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.evaluation.condition import Test
 from mechicl.tasks import Normal, Prompts, Task, Uniform
+from mechicl.tasks.shifts import Test
 
 SIGMAS = range(1, 11)
 FUNCTIONS, PROMPTS, POINTS = 100, 64, 40

@@ -16,7 +16,6 @@ from mechicl.errors import UserError
 from mechicl.estimators import Estimator
 from mechicl.evaluation.bootstrap import GROUPS, Estimate, RunningMean
 from mechicl.evaluation.causality import require_causal
-from mechicl.evaluation.condition import Test
 from mechicl.evaluation.intervals import POSITIVE, median_interval
 from mechicl.evaluation.naim import NaimTest
 from mechicl.evaluation.predictors import Predictors, baselines, estimator, open_all, reference_task
@@ -26,7 +25,8 @@ from mechicl.model import Transformer
 from mechicl.predictor import Predictor
 from mechicl.progress import Progress
 from mechicl.tasks import Prompts, Task, named_task
-from mechicl.tasks.task import MAX_POINTS
+from mechicl.tasks.regression.task import MAX_POINTS
+from mechicl.tasks.shifts import Test
 
 PROMPTS = 1280
 # The error rate is empty unless least squares removes this share of the zero predictor's error.

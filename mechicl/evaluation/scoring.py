@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mechicl.errors import UserError
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
-from mechicl.evaluation.condition import Test
 from mechicl.hardware import full_precision
 from mechicl.predictor import Labels, Predictor, predict_queries
 from mechicl.tasks import Prompts
+from mechicl.tasks.shifts import Test
 
 Panel: TypeAlias = Callable[[Prompts], Float[Tensor, "predictor batch point y_dim"]]
 

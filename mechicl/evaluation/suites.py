@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 from mechicl.errors import NotApplicable, UserError, unknown
-from mechicl.evaluation.condition import Test
 from mechicl.evaluation.naim import coefficient_shift
 from mechicl.tasks import (
     TASKS,
@@ -29,8 +28,9 @@ from mechicl.tasks import (
     WordLabels,
     Words,
 )
-from mechicl.tasks.distributions import WORD_COUNT
-from mechicl.tasks.task import MAX_POINTS
+from mechicl.tasks.regression.distributions import WORD_COUNT
+from mechicl.tasks.regression.task import MAX_POINTS
+from mechicl.tasks.shifts import Test
 
 _SCALAR_CLASSES = (
     *("linear", "sparse", "quadratic", "cubic", "square-root", "linear-quadratic"),

@@ -1,7 +1,7 @@
 """In-context tasks, composed of a function class, two distributions and a label map."""
 
 from mechicl.tasks.catalog import TASKS, named_task
-from mechicl.tasks.distributions import (
+from mechicl.tasks.regression.distributions import (
     Bimodal,
     Distribution,
     Folded,
@@ -15,7 +15,7 @@ from mechicl.tasks.distributions import (
     Uniform,
     Words,
 )
-from mechicl.tasks.functions import (
+from mechicl.tasks.regression.functions import (
     Affine,
     Classifier,
     Cubic,
@@ -32,6 +32,6 @@ from mechicl.tasks.functions import (
     Tree,
     WordIndex,
 )
-from mechicl.tasks.labels import Exact, Noisy, WordLabels
-from mechicl.tasks.priors import GaussianMixture, Mixture, Pool
-from mechicl.tasks.task import Prompts, Task
+from mechicl.tasks.regression.labels import Exact, Noisy, WordLabels
+from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
+from mechicl.tasks.regression.task import Prompts, Task

@@ -3,11 +3,11 @@
 from typing import Any
 
 from mechicl.errors import look_up
-from mechicl.tasks import functions
-from mechicl.tasks.distributions import WORD_COUNT, HalfNormal, Holed, Words
-from mechicl.tasks.labels import Noisy, WordLabels
-from mechicl.tasks.priors import GaussianMixture, Mixture, Pool
-from mechicl.tasks.task import Task
+from mechicl.tasks.regression import functions
+from mechicl.tasks.regression.distributions import WORD_COUNT, HalfNormal, Holed, Words
+from mechicl.tasks.regression.labels import Noisy, WordLabels
+from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
+from mechicl.tasks.regression.task import Task
 
 _BINNED = WordLabels(shift=(100, 2000), scale=0.4)
 CORNERS = ((5, 5, 5), (-5, 5, 5), (-5, 5, -5), (-5, -5, -5))

@@ -8,8 +8,8 @@ from torch import Generator
 
 from mechicl.errors import UserError
 from mechicl.predictor import Labels
-from mechicl.tasks.distributions import WORD_COUNT, integers, normal, word_table
-from mechicl.tasks.functions import Outputs
+from mechicl.tasks.regression.distributions import WORD_COUNT, integers, normal, word_table
+from mechicl.tasks.regression.functions import Outputs
 from mechicl.values import Variant
 
 

@@ -11,8 +11,14 @@ from mechicl.errors import UserError
 from mechicl.hardware import require_memory
 from mechicl.predictor import Inputs
 from mechicl.seeding import Stream, generator
-from mechicl.tasks.distributions import Distribution, constant, integers, normal, uniform
-from mechicl.tasks.functions import AnyFunction, FunctionClass, Linear, Outputs, Parameters
+from mechicl.tasks.regression.distributions import Distribution, constant, integers, normal, uniform
+from mechicl.tasks.regression.functions import (
+    AnyFunction,
+    FunctionClass,
+    Linear,
+    Outputs,
+    Parameters,
+)
 
 
 def _choose(shares: tuple[float, ...], batch: int, rng: Generator) -> Tensor:

@@ -9,7 +9,7 @@ from pydantic import Field, SerializeAsAny
 from torch import Generator, Tensor
 
 from mechicl.predictor import Inputs
-from mechicl.tasks.distributions import (
+from mechicl.tasks.regression.distributions import (
     WORD_COUNT,
     Distribution,
     Shape,

@@ -13,11 +13,17 @@ from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
-from mechicl.tasks.distributions import AnyDistribution, Normal, Scaled, Words
-from mechicl.tasks.functions import Affine, AnyFunction, FunctionClass, Parameters, WordIndex
-from mechicl.tasks.labels import AnyLabelMap, Exact, WordLabels
-from mechicl.tasks.priors import GaussianMixture, Pool
-from mechicl.tasks.queries import QUERY_RULES, QueryKind
+from mechicl.tasks.regression.distributions import AnyDistribution, Normal, Scaled, Words
+from mechicl.tasks.regression.functions import (
+    Affine,
+    AnyFunction,
+    FunctionClass,
+    Parameters,
+    WordIndex,
+)
+from mechicl.tasks.regression.labels import AnyLabelMap, Exact, WordLabels
+from mechicl.tasks.regression.priors import GaussianMixture, Pool
+from mechicl.tasks.regression.queries import QUERY_RULES, QueryKind
 from mechicl.values import Value
 
 MAX_POINTS = 4096

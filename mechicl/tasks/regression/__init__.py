@@ -1,0 +1,1 @@
+"""Regression: a function class, two distributions and a label map."""
