@@ -11,9 +11,9 @@ import torch
 import mechicl
 from benchmarks.gpt2_peer import Peer
 from benchmarks.timing import Row, command, seconds
-from mechicl.evaluation.naim import coefficient_shift
 from mechicl.hardware import pick_device
 from mechicl.model.tokens import X_TOKENS
+from mechicl.tasks.regression.naim import coefficient_shift
 
 # After so many steps each peer's error is still over the goal of 0.005, as `peers` shows. The
 # ratios are therefore lower bounds.

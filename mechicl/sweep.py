@@ -24,7 +24,7 @@ from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.stamps import digest, is_current, note_loaded_code, write_stamped
 from mechicl.store import Run, make_spec
 from mechicl.store.run import MANIFEST, find_run
-from mechicl.tasks.regression.task import MAX_PROMPTS
+from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec
 from mechicl.values import Value, flatten
 

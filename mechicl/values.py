@@ -1,5 +1,6 @@
 """Frozen, validated descriptions that survive a round trip through JSON or TOML."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterable
@@ -9,9 +10,10 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     ModelWrapValidatorHandler,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
-    computed_field,
+    model_serializer,
     model_validator,
 )
 
@@ -67,25 +69,33 @@ class Variant(Value):
     """One of an open family of values, written as `{kind = "relu-net", hidden = 50}`.
 
     A direct subclass starts a family. Each class below it joins under its name in kebab case,
-    unless it sets `abstract`.
+    unless it sets `abstract` or a `kind` of its own. A family's `default_kind` is meant wherever no
+    kind is given, and is never written out.
     """
 
     kinds: ClassVar[dict[str, type["Variant"]]]
+    kind: ClassVar[str]
+    default_kind: ClassVar[str] = ""
+    # Whether a stored run opens when the user's class that it names is not defined.
+    opens_without_code: ClassVar[bool] = True
+
+    def __new__(cls, /, **fields: Any) -> Self:
+        is_family = Variant in cls.__bases__ and cls.default_kind
+        return object.__new__(cls.kinds[cls.default_kind] if is_family else cls)  # type: ignore[return-value]
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.kind = vars(cls).get("kind") or _kebab(cls.__name__)
         if Variant in cls.__bases__:
             cls.kinds = {}
         elif not vars(cls).get("abstract"):
-            kind = _kebab(cls.__name__)
-            if kind in cls.kinds and cls.kinds[kind].__module__.startswith("mechicl."):
-                raise UserError(f"mechicl already defines {kind!r}. Rename {cls.__name__}.")
-            cls.kinds[kind] = cls
+            if cls.kind in cls.kinds and cls.kinds[cls.kind].__module__.startswith("mechicl."):
+                raise UserError(f"mechicl already defines {cls.kind!r}. Rename {cls.__name__}.")
+            cls.kinds[cls.kind] = cls
 
-    @computed_field(repr=False)  # type: ignore[prop-decorator]
-    @property
-    def kind(self) -> str:
-        return _kebab(type(self).__name__)
+    @model_serializer(mode="wrap")
+    def _with_kind(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return handler(self) | ({} if self.kind == self.default_kind else {"kind": self.kind})
 
     @model_validator(mode="wrap")
     @classmethod
@@ -97,10 +107,13 @@ class Variant(Value):
         if Variant not in cls.__bases__ or isinstance(data, cls):
             return handler(data)
         fields = {"kind": data} if isinstance(data, str) else data
+        if isinstance(fields, dict) and cls.default_kind:
+            fields = {"kind": cls.default_kind} | fields
         if not isinstance(fields, dict) or not isinstance(fields.get("kind"), str):
             raise UserError(f"Expected a name or a table with a kind, got {data!r}.")
         if fields["kind"] not in cls.kinds and info.context and info.context["stored"]:
-            return Undefined(**fields)
+            undefined = Undefined(**fields)
+            return undefined if cls.opens_without_code else undefined._refuse()
         member = look_up(_kebab(cls.__name__).replace("-", " "), fields["kind"], cls.kinds)
         settings = {key: value for key, value in fields.items() if key != "kind"}
         return member.model_validate(settings, context=info.context)
@@ -174,3 +187,14 @@ def flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, dict)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
+
+
+def naming(kind: str, **options: Any) -> str:
+    """A kind with options as one name, such as `ridge:penalty=0.1`."""
+    plain = {
+        key: value.model_dump(exclude_defaults=True) if isinstance(value, Value) else value
+        for key, value in options.items()
+    }
+    pairs = sorted((key.removesuffix(".kind"), value) for key, value in flatten(plain).items())
+    spelt = (f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in pairs)
+    return f"{kind}:{','.join(spelt)}" if pairs else kind

@@ -13,7 +13,7 @@ from mechicl.evaluation import Test
 from mechicl.evaluation.bootstrap import Estimate, RunningMean
 from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.intervals import POSITIVE
-from mechicl.evaluation.predictors import PredictorLike, baselines, estimator, naming, open_all
+from mechicl.evaluation.predictors import PredictorLike, estimator, open_all
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
@@ -37,6 +37,7 @@ from mechicl.tasks import (
     Tree,
 )
 from mechicl.tasks.regression.distributions import normal
+from mechicl.values import naming
 
 PROMPTS = 128
 # A nudge to the labels, relative to their size: well above float32's rounding, and still small.
@@ -102,7 +103,7 @@ def algorithm(
     nudge of all labels, which in expectation compares the sensitivities to each label.
     """
     task = scalar_task(subject, task)
-    names = dict.fromkeys([*_GENERIC, *baselines(task), *_class_estimators(task.base_function)])
+    names = dict.fromkeys([*_GENERIC, *task.baselines(), *_class_estimators(task.base_function)])
     rivals = _opened([*names, *candidates], task)
     samples = [task.widened(factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
     rivals |= fitted_clip(subject, task, samples)

@@ -11,7 +11,6 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.bootstrap import Estimate, RunningMean, mean_of
 from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import estimator
-from mechicl.evaluation.suites import widenings
 from mechicl.predictor import Predictor
 from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
 from mechicl.probes.hooks import PROMPTS, measurement
@@ -28,6 +27,7 @@ from mechicl.seeding import Stream, generator
 from mechicl.store import Run
 from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
 from mechicl.tasks.regression.distributions import normal, uniform
+from mechicl.tasks.regression.suites import widenings
 
 FACTORS = (1, 3, 10)
 # Two predictors disagree on a prompt if their mean squared difference is this share of y².

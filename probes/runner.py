@@ -21,7 +21,7 @@ from mechicl.report.page import Document, about_task, provenance
 from mechicl.store import Run, load
 from mechicl.store.specs import make_task
 from mechicl.tasks import Task
-from mechicl.tasks.regression.task import MAX_POINTS
+from mechicl.tasks.task import MAX_POINTS
 from mechicl.values import flatten
 
 _SHORT_TABLE = 30

@@ -7,9 +7,10 @@ from conftest import TINY, random_model
 
 import mechicl
 from mechicl import UserError, evaluate, probes, tasks
-from mechicl.evaluation import SUITES, Test
+from mechicl.evaluation import Test
 from mechicl.evaluation.suites import build_tests
 from mechicl.tasks import TASKS, named_task
+from mechicl.tasks.regression.suites import SUITES
 
 REFERENCE_ROWS = {
     "coefficient-shift": [2.19, 7.05, 19.22, 33.94, 52.23, 73.08, 86.02, 127.43, 165.27, 199.31],

@@ -10,10 +10,11 @@ from conftest import TINY
 import mechicl
 from mechicl import UserError, evaluate, make_spec, measure, probes, tasks
 from mechicl.estimators import Estimator, LeastSquares, Ridge
-from mechicl.evaluation import SUITES, Test
-from mechicl.evaluation.suites import Suite, build_tests, key_tests
+from mechicl.evaluation import Test
+from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.store.specs import make_task
 from mechicl.tasks import TASKS, Noisy, Normal, Task, named_task
+from mechicl.tasks.regression.suites import SUITES
 
 
 class OwnSlopes(tasks.FunctionClass):
@@ -71,7 +72,7 @@ def test_a_suite_is_built_only_when_it_is_asked_for(monkeypatch):
     def unfit(task, longest):
         raise UserError("It does not fit.")
 
-    monkeypatch.setitem(SUITES, "garg", Suite("", unfit))
+    monkeypatch.setitem(SUITES, "garg", tasks.Suite("", unfit))
     assert len(build_tests(["in-distribution", "sorted", "noise 0.5"], Task())) == 3
     assert "garg" not in {test.columns["suite"] for test in build_tests(["profile"], Task())}
     with pytest.raises(UserError, match="does not fit"):

@@ -8,7 +8,6 @@ import plotly.graph_objects as go
 
 from mechicl import probes
 from mechicl.evaluation import Test
-from mechicl.evaluation.naim import TABLE_2
 from mechicl.experiments.claims import Claim, Verdict, below
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim.models import SIZES
@@ -17,6 +16,7 @@ from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import span
 from mechicl.report import curves, dots
+from mechicl.tasks.regression.naim import TABLE_2
 from mechicl.training import RunSpec
 
 USUAL = "the fast recipe"

@@ -8,7 +8,6 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl.evaluation import Test, evaluate
-from mechicl.evaluation.naim import SIGMAS, TABLE_2, coefficient_shift
 from mechicl.experiments.claims import NEAR_ZERO, Claim, Headline, all_of, below
 from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
@@ -16,6 +15,7 @@ from mechicl.experiments.premises import far_larger, learnt
 from mechicl.experiments.spans import Span, mean, span
 from mechicl.model import Transformer
 from mechicl.report import curves
+from mechicl.tasks.regression.naim import SIGMAS, TABLE_2, coefficient_shift
 
 _COMPARED = (1, 5, 9, 10)
 _MEDIANS = ["median", "median_low", "median_high"]

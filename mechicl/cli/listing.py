@@ -20,7 +20,7 @@ def list_names(
 
     from mechicl.cli.output import show
     from mechicl.estimators import Estimator
-    from mechicl.evaluation.suites import PROFILE, SUITES
+    from mechicl.evaluation.suites import PROFILE, all_suites
     from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
     from mechicl.store import PRESETS
     from mechicl.tasks import TASKS, FunctionClass, named_task
@@ -33,7 +33,7 @@ def list_names(
         "tasks": {name: named_task(name).describe() for name in TASKS},
         "functions": {name: first_line(member) for name, member in FunctionClass.kinds.items()},
         "estimators": {name: first_line(member) for name, member in Estimator.kinds.items()},
-        "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in SUITES.items()},
+        "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in all_suites().items()},
         "probes": {name: probe.summary for name, probe in PROBES.items()},
         "language-probes": {name: probe.summary for name, probe in LANGUAGE_PROBES.items()},
         "runs": dict(_runs()),

@@ -1,5 +1,4 @@
 """Scoring predictors in and out of distribution."""
 
 from mechicl.evaluation.results import Results, evaluate, measure
-from mechicl.evaluation.suites import SUITES
 from mechicl.tasks.shifts import Test

@@ -1,6 +1,5 @@
 """From the names and objects that users give, to predictors and the task to test them on."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,8 +11,8 @@ from mechicl.estimators import Estimator
 from mechicl.files import user_path
 from mechicl.predictor import Predictor
 from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
-from mechicl.tasks import Affine, FeatureLinear, GaussianMixture, Linear, Noisy, Pool, Task
-from mechicl.values import Value, assign, flatten, parse_settings
+from mechicl.tasks import Task
+from mechicl.values import assign, naming, parse_settings
 
 PredictorLike: TypeAlias = Predictor | Run | str | Path
 Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, PredictorLike]
@@ -46,41 +45,6 @@ def estimator(
     for key, value in parse_settings(filter(None, options.split(","))).items():
         assign(data, key, value)
     return member.parse(data)
-
-
-def naming(kind: str, **options: Any) -> str:
-    """The name that `estimator` reads as this kind with these options."""
-    plain = {
-        key: value.model_dump(exclude_defaults=True) if isinstance(value, Value) else value
-        for key, value in options.items()
-    }
-    pairs = sorted((key.removesuffix(".kind"), value) for key, value in flatten(plain).items())
-    spelt = (f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in pairs)
-    return f"{kind}:{','.join(spelt)}" if pairs else kind
-
-
-def baselines(task: Task) -> list[str]:
-    """The quick classical estimators that suit a task."""
-    if task.has_word_labels:
-        return ["zero", "nearest-neighbours:k=1"]
-    names = ["zero", "least-squares", "nearest-neighbours"]
-    function = task.base_function
-    if isinstance(function, Linear):
-        names.append("averaging")
-    elif isinstance(function, FeatureLinear) and function.kind != "affine":
-        names.append(naming("least-squares", features=function))
-    if function.has_users_code:  # nothing says that its labels are centred
-        names.insert(2, "least-squares:intercept=true")
-    if isinstance(task.labels, Noisy):
-        has_features = isinstance(function, FeatureLinear) and not isinstance(
-            function, Linear | Affine
-        )
-        names.append(naming("ridge", features=function) if has_features else "ridge")
-    if isinstance(task.function, Pool) and task.function.size <= 1000:
-        names.append("pool-posterior")
-    if isinstance(task.function, GaussianMixture):
-        names.append("mixture-posterior")
-    return names
 
 
 def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> Any:

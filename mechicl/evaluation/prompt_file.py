@@ -20,7 +20,7 @@ from mechicl.files import read_text
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Task
-from mechicl.tasks.regression.task import MAX_POINTS
+from mechicl.tasks.task import MAX_POINTS
 
 
 def predict_file(

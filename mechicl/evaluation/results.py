@@ -17,16 +17,17 @@ from mechicl.estimators import Estimator
 from mechicl.evaluation.bootstrap import GROUPS, Estimate, RunningMean
 from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.intervals import POSITIVE, median_interval
-from mechicl.evaluation.naim import NaimTest
-from mechicl.evaluation.predictors import Predictors, baselines, estimator, open_all, reference_task
+from mechicl.evaluation.predictors import Predictors, estimator, open_all, reference_task
 from mechicl.evaluation.scoring import errors_by_prompt, predictions
-from mechicl.evaluation.suites import PROFILE, build_tests, shares_labels
+from mechicl.evaluation.suites import PROFILE, build_tests
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
 from mechicl.progress import Progress
 from mechicl.tasks import Prompts, Task, named_task
-from mechicl.tasks.regression.task import MAX_POINTS
+from mechicl.tasks.regression.naim import NaimTest
+from mechicl.tasks.regression.suites import shares_labels
 from mechicl.tasks.shifts import Test
+from mechicl.tasks.task import MAX_POINTS
 
 PROMPTS = 1280
 # The error rate is empty unless least squares removes this share of the zero predictor's error.
@@ -84,7 +85,7 @@ def measure(
     own_task = asked[0].task if all(isinstance(each, Test) for each in asked) else Task()  # type: ignore[union-attr]
     task = given or trained or own_task
     if with_baselines:
-        opened |= {name: name for name in baselines(task) if name not in opened}
+        opened |= {name: name for name in task.baselines() if name not in opened}
     if not opened:
         raise UserError("Name at least one predictor.")
     tests = _tests(asked, task, opened)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from mechicl.errors import UserError
 from mechicl.model.tokens import token_count
-from mechicl.tasks.regression.task import MAX_POINTS, Task
+from mechicl.tasks.task import MAX_POINTS, Task
 from mechicl.values import Value
 
 PAPER_POINTS = 101

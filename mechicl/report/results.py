@@ -9,15 +9,15 @@ import torch
 
 from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
-from mechicl.evaluation.naim import TABLE_2
 from mechicl.evaluation.results import ROUNDING
-from mechicl.evaluation.suites import SUITES
+from mechicl.evaluation.suites import all_suites
 from mechicl.model import Architecture, Transformer
 from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section, about_task, provenance
 from mechicl.report.tables import cell_text, interval_text
 from mechicl.store import Run
 from mechicl.tasks import Task
+from mechicl.tasks.regression.naim import TABLE_2
 from mechicl.values import flatten
 
 PUBLISHED = "published (Naim et al.)"
@@ -76,7 +76,8 @@ def _suite_sections(results: Results) -> list[Section]:
                     figure.add_vrect(start, end, fillcolor="#999999", opacity=0.15, line_width=0)
             if rows["untrained"].any():
                 caption += " Grey marks positions or dimensions that a model was not trained on."
-        title = f"{suite}: {SUITES[suite].summary}" if suite in SUITES else str(suite)
+        known = all_suites()
+        title = f"{suite}: {known[suite].summary}" if suite in known else str(suite)
         sections.append(Section(title, f"{caption} {_READING}", figures))
     return sections
 

@@ -8,8 +8,8 @@ from typing import Any
 from mechicl.errors import UserError, look_up
 from mechicl.files import read_toml
 from mechicl.store.presets import PRESETS
-from mechicl.tasks import Task
-from mechicl.tasks.catalog import renamed
+from mechicl.tasks import Regression, Task
+from mechicl.tasks.catalog import task_fields
 from mechicl.training import Curriculum, RunSpec
 from mechicl.values import assign, flatten
 
@@ -48,7 +48,7 @@ def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) 
     _apply(data, ({"task": name} if name else {}) | dict(settings))
     task = _with_one_word_count(Task.parse(data["task"]), base or Task(), settings)
     shifted = any(key.startswith("task.coefficients") for key in flatten(dict(settings)))
-    if shifted and not task.uses_coefficients:
+    if shifted and isinstance(task, Regression) and not task.uses_coefficients:
         raise UserError(f"task.coefficients has no effect on {task.function.kind}.")
     return task
 
@@ -65,5 +65,6 @@ def _apply(data: dict[str, Any], changes: Mapping[str, Any]) -> None:
     for key in sorted(changes, key=lambda key: key.removesuffix(".kind").count(".")):
         value = changes[key]
         if key == "task" and isinstance(value, str):
-            value = renamed(Task.parse(data["task"]), value)
+            data["task"] = task_fields(value, Task.parse(data["task"]))
+            continue
         assign(data, key, Curriculum() if (key, value) == ("curriculum", "none") else value)

@@ -1,6 +1,9 @@
-"""In-context tasks, composed of a function class, two distributions and a label map."""
+"""In-context tasks: what prompts they draw, how those are scored, and how they can be shifted."""
 
 from mechicl.tasks.catalog import TASKS, named_task
+from mechicl.tasks.layouts import Interleaved, Layout, Symbols
+from mechicl.tasks.objectives import CrossEntropy, Objective, SquaredError
+from mechicl.tasks.prompts import Prompts
 from mechicl.tasks.regression.distributions import (
     Bimodal,
     Distribution,
@@ -34,4 +37,7 @@ from mechicl.tasks.regression.functions import (
 )
 from mechicl.tasks.regression.labels import Exact, Noisy, WordLabels
 from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
-from mechicl.tasks.regression.task import Prompts, Task
+from mechicl.tasks.regression.task import Regression, as_regression
+from mechicl.tasks.sequences.task import SymbolTask
+from mechicl.tasks.shifts import Suite, Test, later_half
+from mechicl.tasks.task import AnyTask, Task

@@ -7,7 +7,8 @@ from mechicl.tasks.regression import functions
 from mechicl.tasks.regression.distributions import WORD_COUNT, HalfNormal, Holed, Words
 from mechicl.tasks.regression.labels import Noisy, WordLabels
 from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
-from mechicl.tasks.regression.task import Task
+from mechicl.tasks.regression.task import Regression
+from mechicl.tasks.task import Task
 
 _BINNED = WordLabels(shift=(100, 2000), scale=0.4)
 CORNERS = ((5, 5, 5), (-5, 5, 5), (-5, 5, -5), (-5, -5, -5))
@@ -46,13 +47,23 @@ TASKS: dict[str, dict[str, Any]] = {
 }
 
 
-def named_task(name: str, *, dim: int = 5, **changes: Any) -> Task:
+def named_task(name: str, *, dim: int = 5, **changes: Any) -> Regression:
     """A task from the catalog. `dim` applies unless the task has a dimension of its own."""
-    return Task.parse({"dim": dim} | look_up("task", name, TASKS)).replace(**changes)
+    return Regression.parse({"dim": dim} | look_up("task", name, TASKS)).replace(**changes)
 
 
-def renamed(task: Task, name: str) -> Task:
-    """A task from the catalog at the size of `task`. One dimension is not carried over."""
-    size = {"dim": task.dim} if task.dim > 1 else {}
-    kept = task.coefficients.of if isinstance(task.coefficients, Holed) else task.coefficients
-    return named_task(name, **size, points=task.points, order=task.order, coefficients=kept)
+def task_fields(name: str, before: Task) -> dict[str, Any]:
+    """What a task's name stands for: an entry of the catalog, or a kind of task.
+
+    An entry takes the size of `before`, except that one dimension is not carried over.
+    """
+    if name not in TASKS:
+        look_up("task", name, TASKS | Task.kinds)
+        return {"kind": name}
+    if not isinstance(before, Regression):
+        return dict(named_task(name, dim=before.dim if before.dim > 1 else 5, points=before.points))
+    kept = before.coefficients.of if isinstance(before.coefficients, Holed) else before.coefficients
+    size = {"dim": before.dim} if before.dim > 1 else {}
+    return dict(
+        named_task(name, **size, points=before.points, order=before.order, coefficients=kept)
+    )

@@ -1,10 +1,18 @@
-"""A Test: the prompts of one condition, and how their errors are summed up."""
+"""Tests, and the suites that build them around the task that a model was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks.prompts import Prompts
+
+if TYPE_CHECKING:
+    from mechicl.tasks.task import Task
+
+
+def later_half(points: int) -> slice:
+    """The context lengths that a summary counts, by which a model has had its chance to learn."""
+    return slice(points // 2, None)
 
 
 @dataclass(frozen=True)
@@ -14,7 +22,7 @@ class Test:
     __test__ = False  # pytest would collect it from users' test files
 
     name: str
-    task: Task
+    task: "Task"
     columns: dict[str, Any] = field(default_factory=dict)
     label_scale: float = 1.0
     # How many prompts in a row share a function, and so are resampled together.
@@ -22,8 +30,52 @@ class Test:
 
     @property
     def first(self) -> int:
-        """The shortest context that counts in a summary: the later half of the prompt does."""
-        return self.task.points // 2
+        """The shortest context that counts in a summary."""
+        return later_half(self.task.points).start
 
     def blocks(self, count: int, seed: int) -> Iterator[Prompts]:
         return self.task.blocks(count, seed)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`build` takes the task and the longest prompt allowed. It gives no tests where unfit.
+
+    `needs` completes the refusal "it needs ...". A suite with a `protocol` brings fixed prompts of
+    its own, so it runs only when named.
+    """
+
+    summary: str
+    build: Callable[[Any, int], list[Test]]
+    needs: str = ""
+    protocol: "Protocol | None" = None
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """A paper's own test. Its summaries are drawn against the column `axis`.
+
+    `published` gives the paper's errors, one for each test, for a model that the paper also
+    trained, from its task and the keys in which its architecture differs from the default.
+    """
+
+    paper: str
+    axis: str
+    axis_title: str
+    caption: str
+    task: Callable[[], "Task"]
+    published: Callable[[Any, Mapping[str, Any]], tuple[float, ...]] = lambda task, shape: ()
+
+
+def _long_prompts(task: "Task", longest: int) -> list[Test]:
+    points = min(longest, int(2.5 * task.points))
+    return [Test(f"{points} points", task.replace(points=points))] if points > task.points else []
+
+
+IN_DISTRIBUTION = "in-distribution"
+COMMON_SUITES = {
+    IN_DISTRIBUTION: Suite("the training task", lambda task, _: [Test("in distribution", task)]),
+    "long-prompts": Suite(
+        "prompts longer than in training", _long_prompts, "room in the position table"
+    ),
+}

@@ -15,7 +15,8 @@ from pydantic import (
 
 from mechicl.errors import UserError, look_up
 from mechicl.model import Architecture
-from mechicl.tasks import Task, named_task
+from mechicl.tasks import AnyTask, Task
+from mechicl.tasks.catalog import task_fields
 from mechicl.training.curriculum import Curriculum
 from mechicl.training.recipes import RECIPES
 from mechicl.values import Value, flatten
@@ -30,7 +31,7 @@ def _from_recipe(**limits: Any) -> Any:
 class RunSpec(Value):
     """Those of `RECIPE_KEYS` that are left out take the recipe's values."""
 
-    task: Task = Task()
+    task: AnyTask = Task()
     model: Architecture = Architecture()
     recipe: str = "fast"
     seed: Annotated[int, Field(ge=0)] = 0
@@ -46,7 +47,7 @@ class RunSpec(Value):
     @field_validator("task", mode="before")
     @classmethod
     def _task_by_name(cls, task: Any) -> Any:
-        return named_task(task) if isinstance(task, str) else task
+        return task_fields(task, Task()) if isinstance(task, str) else task
 
     @field_validator("start_from", mode="before")
     @classmethod
@@ -74,8 +75,8 @@ class RunSpec(Value):
     def _check_fit(self) -> Self:
         if self.task.points > self.model.capacity(self.task):
             raise UserError(f"model.max_points must be at least task.points, {self.task.points}.")
-        if self.task.query != "next":
-            raise UserError(f"task.query = {self.task.query!r} is for tests and cannot be trained.")
+        if self.task.has_own_queries:
+            raise UserError("A task with another task.query is for tests and cannot be trained.")
         if self.head_decay and not self.model.has_attention:
             raise UserError("head_decay needs a model with attention.")
         return self

@@ -1,77 +1,41 @@
-"""The Task: a frozen description that samples prompts."""
+"""The papers' kind of task: each prompt labels random inputs with a random function."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import model_validator
 from torch import Generator
 
-from mechicl.errors import UserError
+from mechicl.errors import NotApplicable, UserError
 from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
-from mechicl.progress import tracked
-from mechicl.seeding import Stream, generator
+from mechicl.tasks.prompts import Prompts
 from mechicl.tasks.regression.distributions import AnyDistribution, Normal, Scaled, Words
 from mechicl.tasks.regression.functions import (
     Affine,
     AnyFunction,
+    FeatureLinear,
     FunctionClass,
+    Linear,
     Parameters,
     WordIndex,
 )
-from mechicl.tasks.regression.labels import AnyLabelMap, Exact, WordLabels
+from mechicl.tasks.regression.labels import AnyLabelMap, Exact, Noisy, WordLabels
 from mechicl.tasks.regression.priors import GaussianMixture, Pool
 from mechicl.tasks.regression.queries import QUERY_RULES, QueryKind
-from mechicl.values import Value
-
-MAX_POINTS = 4096
-MAX_PROMPTS = 10**7
-# Prompts are drawn this many at a time, or fewer where their inputs would pass so many numbers.
-BLOCK, BLOCK_NUMBERS = 256, 2**24
+from mechicl.tasks.regression.suites import SUITES
+from mechicl.tasks.shifts import Suite
+from mechicl.tasks.task import Task
+from mechicl.values import first_line, naming
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """`targets` are the labels to predict: at `queries` where there are any, else `ys` itself."""
+class Regression(Task):
+    """Each prompt has its own function of the class `function`. The default is y = ax + b."""
 
-    xs: Inputs
-    ys: Labels
-    targets: Labels
-    queries: Inputs | None = None
-    parameters: Parameters = field(default_factory=dict)
-
-    @staticmethod
-    def join(blocks: Sequence["Prompts"]) -> "Prompts":
-        queries = [block.queries for block in blocks if block.queries is not None]
-        return Prompts(
-            torch.cat([block.xs for block in blocks]),
-            torch.cat([block.ys for block in blocks]),
-            torch.cat([block.targets for block in blocks]),
-            torch.cat(queries) if queries else None,
-            {key: torch.cat([b.parameters[key] for b in blocks]) for key in blocks[0].parameters},
-        )
-
-    def __getitem__(self, rows: slice) -> "Prompts":
-        return Prompts(
-            self.xs[rows],
-            self.ys[rows],
-            self.targets[rows],
-            None if self.queries is None else self.queries[rows],
-            {name: values[rows] for name, values in self.parameters.items()},
-        )
-
-
-class Task(Value):
-    """A distribution over prompts (x₀, y₀, x₁, y₁, ...). The default is lines, y = ax + b.
-
-    A distribution shift is another Task: `task.replace(coefficients=Normal(std=3))`.
-    """
+    suites: ClassVar[Mapping[str, Suite]] = SUITES
 
     function: AnyFunction = Affine()
-    dim: Annotated[int, Field(ge=1, le=1024)] = 1
-    points: Annotated[int, Field(ge=1, le=MAX_POINTS)] = 41
     coefficients: AnyDistribution = Normal()
     inputs: AnyDistribution = Normal()
     labels: AnyLabelMap = Exact()
@@ -88,8 +52,10 @@ class Task(Value):
         changed = super().replace(**changes)
         return changed if {"function", "inputs"} <= changes.keys() else changed.following(self)
 
-    def following(self, before: "Task") -> Self:
+    def following(self, before: Task) -> Self:
         """Retrieval counts its words in two places. If one changed since `before`, both do."""
+        if not isinstance(before, Regression):
+            return self
         counts, earlier = self._word_counts(), before._word_counts() or {Words().count}
         new = counts - earlier
         if len(counts) == 2 and len(new) == len(earlier) == 1:
@@ -120,7 +86,7 @@ class Task(Value):
         """The papers' normaliser for squared error, which is first averaged over a label."""
         return 1.0 if self.has_word_labels else self.function.error_scale(self.dim)
 
-    def widened(self, factor: float) -> "Task":
+    def widened(self, factor: float) -> Self:
         """The task with its coefficients scaled."""
         if isinstance(prior := self.function, GaussianMixture):
             means = [[factor * value for value in row] for row in prior.weight_means]
@@ -129,7 +95,7 @@ class Task(Value):
             )
         return self.replace(coefficients=Scaled(of=self.coefficients, factor=factor))
 
-    def with_inputs_scaled(self, factor: float) -> "Task":
+    def with_inputs_scaled(self, factor: float) -> Self:
         """The task with its inputs scaled, and with them any means that its function gives them."""
         function = self.function
         if isinstance(function, GaussianMixture):
@@ -137,26 +103,47 @@ class Task(Value):
             function = function.replace(input_means=means, mean_std=factor * function.mean_std)
         return self.replace(function=function, inputs=Scaled(of=self.inputs, factor=factor))
 
-    def draws_like(self, other: "Task") -> bool:
-        """Whether both give the same prompts, however they are described."""
-        if (self.points, self.dim, self.query) != (other.points, other.dim, other.query):
-            return False
-        ours, theirs = (
-            task.sample(16, generator(Stream.FIXED, "task sample")) for task in (self, other)
-        )
-        return ours.xs.equal(theirs.xs) and ours.ys.equal(theirs.ys)
-
-    def fingerprint(self) -> list[float]:
-        """A few labels that stand for the task's code, which its fields cannot describe."""
-        ys = self.sample(8, generator(Stream.FIXED, "task sample")).ys
-        if not ys.isfinite().all():
-            raise UserError("The task gives labels that are not finite.")
-        return ys[:, -1, 0].tolist()
-
     @property
     def uses_coefficients(self) -> bool:
         moved = self.replace(coefficients=Scaled(of=self.coefficients, factor=-3, offset=1))
         return not moved.draws_like(self)
+
+    @property
+    def has_own_queries(self) -> bool:
+        return self.query != "next"
+
+    def for_training(self) -> Self:
+        return self.replace(query="next")
+
+    @property
+    def name(self) -> str:
+        return self.function.kind
+
+    def baselines(self) -> list[str]:
+        if self.has_word_labels:
+            return ["zero", "nearest-neighbours:k=1"]
+        function, names = self.base_function, ["zero", "least-squares"]
+        is_curved = isinstance(function, FeatureLinear) and not isinstance(
+            function, Linear | Affine
+        )
+        if function.has_users_code:  # nothing says that its labels are centred
+            names.append("least-squares:intercept=true")
+        names.append("nearest-neighbours")
+        if isinstance(function, Linear):
+            names.append("averaging")
+        if is_curved:
+            names.append(naming("least-squares", features=function))
+        if isinstance(self.labels, Noisy):
+            names.append(naming("ridge", features=function) if is_curved else "ridge")
+        if isinstance(self.function, Pool) and self.function.size <= 1000:
+            names.append("pool-posterior")
+        if isinstance(self.function, GaussianMixture):
+            names.append("mixture-posterior")
+        return names
+
+    def explain(self) -> str:
+        formula = first_line(type(self.base_function)).replace("`", "")
+        return f"Its function: {formula or 'not described.'}"
 
     def describe(self) -> str:
         labels = "" if isinstance(self.labels, Exact) else f" with {self.labels.kind}"
@@ -195,14 +182,9 @@ class Task(Value):
             )
         return self.labels.sample(outputs, self.dim, rng)
 
-    def blocks(self, count: int, seed: int = 0, stream: Stream = Stream.TEST) -> Iterator[Prompts]:
-        """`count` held-out prompts, a few at a time. Prompt i is the same for every count."""
-        if not 1 <= count <= MAX_PROMPTS:
-            raise UserError(f"The number of prompts must be from 1 to {MAX_PROMPTS:,}: {count}.")
-        size = min(BLOCK, BLOCK_NUMBERS // (self.points * self.dim))
-        for index, start in enumerate(tracked("Batches", range(0, count, size))):
-            yield self.sample(size, generator(stream, seed, index))[: count - start]
 
-    def prompts(self, count: int, seed: int = 0, stream: Stream = Stream.TEST) -> Prompts:
-        """`count` held-out prompts at once, drawn on the CPU so that all devices see the same."""
-        return Prompts.join(list(self.blocks(count, seed, stream)))
+def as_regression(task: Task, what: str) -> Regression:
+    """The task, for something that needs its functions. `what` names that in the refusal."""
+    if not isinstance(task, Regression):
+        raise NotApplicable(f"{what} needs a regression task, and this is {task.describe()}.")
+    return task

@@ -1,15 +1,18 @@
 """The fixed prompts behind Naim et al.'s tables, and the rows that they published."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.tasks import Normal, Prompts, Task, Uniform
-from mechicl.tasks.shifts import Test
+from mechicl.tasks.prompts import Prompts
+from mechicl.tasks.regression.distributions import Normal, Uniform
+from mechicl.tasks.shifts import Protocol, Suite, Test
+from mechicl.tasks.task import Task
 
 SIGMAS = range(1, 11)
 FUNCTIONS, PROMPTS, POINTS = 100, 64, 40
@@ -50,14 +53,17 @@ def _inputs(uniform: bool) -> Float[Tensor, "prompt point"]:
 class NaimTest(Test):
     """100 lines on the same `group` input sequences. The count and the seed are the paper's."""
 
+    uniform: bool = False
+    ascending: bool = False
+
     @property
     def first(self) -> int:
         return 2
 
     def blocks(self, count: int, seed: int) -> Iterator[Prompts]:
         sigma = self.columns["sigma"]
-        inputs = _inputs(isinstance(self.task.inputs, Uniform))[: self.group]
-        if self.task.order == "ascending":
+        inputs = _inputs(self.uniform)[: self.group]
+        if self.ascending:
             inputs = inputs.sort().values
         lines = sigma * torch.randn(2 * FUNCTIONS, generator=_seeded(sigma)).reshape(2, -1, 1, 1)
         for slopes, intercepts in lines.split(_FUNCTIONS_AT_ONCE, dim=1):
@@ -68,7 +74,7 @@ class NaimTest(Test):
 def coefficient_shift(
     *, uniform: bool = False, ascending: bool = False, sequences: int = PROMPTS
 ) -> list[Test]:
-    task = Task(
+    task = Task().replace(
         points=POINTS,
         inputs=Uniform() if uniform else Normal(),
         order="ascending" if ascending else "random",
@@ -79,6 +85,38 @@ def coefficient_shift(
             task.replace(coefficients=Normal(std=sigma)),
             {"sigma": sigma},
             group=sequences,
+            uniform=uniform,
+            ascending=ascending,
         )
         for sigma in SIGMAS
     ]
+
+
+def _table_2_row(task: Task, shape: Mapping[str, Any]) -> tuple[float, ...]:
+    size = {"layers": 3, "heads": 4, "width": 64} | dict(shape)
+    return TABLE_2.get(tuple(size.values()), ()) if task == Task() else ()  # type: ignore[arg-type]
+
+
+_PROTOCOL = Protocol(
+    "Naim et al.",
+    "sigma",
+    "σ of the coefficients",
+    "Squared error from the third point on, for lines with N(0, σ²) coefficients.",
+    Task,
+)
+
+
+def _suite(summary: str, protocol: Protocol = _PROTOCOL, **options: bool) -> Suite:
+    def build(task: Task, _: int) -> list[Test]:
+        return coefficient_shift(**options) if task.dim == 1 else []
+
+    return Suite(summary, build, "one input dimension", protocol)
+
+
+NAIM_SUITES = {
+    "coefficient-shift": _suite(
+        "Naim et al.'s Tables 2 and 4", replace(_PROTOCOL, published=_table_2_row)
+    ),
+    "coefficient-shift-uniform": _suite("Naim et al.'s Tables 1 and 3", uniform=True),
+    "coefficient-shift-sorted": _suite("Table 1's sorted rows", uniform=True, ascending=True),
+}

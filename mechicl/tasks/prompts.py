@@ -1,0 +1,43 @@
+"""A batch of prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+# Vectors as [batch, point, width], or symbols as [batch, point].
+Points: TypeAlias = Shaped[Tensor, "batch point ..."]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """`targets` are the labels to predict: at `queries` where there are any, else `ys` itself."""
+
+    xs: Points
+    ys: Points
+    targets: Points
+    queries: Points | None = None
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def join(blocks: Sequence["Prompts"]) -> "Prompts":
+        queries = [block.queries for block in blocks if block.queries is not None]
+        return Prompts(
+            torch.cat([block.xs for block in blocks]),
+            torch.cat([block.ys for block in blocks]),
+            torch.cat([block.targets for block in blocks]),
+            torch.cat(queries) if queries else None,
+            {key: torch.cat([b.parameters[key] for b in blocks]) for key in blocks[0].parameters},
+        )
+
+    def __getitem__(self, rows: slice) -> "Prompts":
+        return Prompts(
+            self.xs[rows],
+            self.ys[rows],
+            self.targets[rows],
+            None if self.queries is None else self.queries[rows],
+            {name: values[rows] for name, values in self.parameters.items()},
+        )

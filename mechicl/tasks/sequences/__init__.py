@@ -1,0 +1,1 @@
+"""Sequences of symbols, scored by cross-entropy."""
