@@ -15,7 +15,7 @@ import mechicl
 from benchmarks.timing import Row
 from mechicl import probes
 from mechicl.evaluation import Test
-from mechicl.evaluation.bootstrap import Estimate, mean_of
+from mechicl.evaluation.estimates import Estimate, mean_of
 from mechicl.evaluation.intervals import ANY, POSITIVE, SHARE, Range, median_interval
 from mechicl.evaluation.predictors import estimator
 from mechicl.evaluation.scoring import errors_by_prompt, panel_of

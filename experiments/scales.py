@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from mechicl.errors import look_up
-from mechicl.store import PRESETS, make_spec
-from mechicl.store.presets import PAPER_SIZE
-from mechicl.training import RECIPES, RunSpec
+from mechicl.training import PRESETS, RECIPES, RunSpec, make_spec
+from mechicl.training.presets import PAPER_SIZE
 from mechicl.training.trainer import training_flops
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from mechicl.evaluation.prompt_file import predict_file
     from mechicl.language import LanguageModel
     from mechicl.model import Architecture, Transformer
-    from mechicl.store import Run, import_checkpoint, load, make_spec, open_run
-    from mechicl.training import RunSpec
+    from mechicl.store import Run, import_checkpoint, load, open_run
+    from mechicl.training import RunSpec, make_spec
     from mechicl.viewer import attention_page, show_attention
 
 # Imported on first use, so that `mechicl --help` does not wait for torch.
@@ -22,10 +22,10 @@ _HOMES = {
     "LanguageModel": "language",
     **dict.fromkeys(["attention_page", "show_attention"], "viewer"),
     "predict_file": "evaluation.prompt_file",
-    "RunSpec": "training",
+    **dict.fromkeys(["RunSpec", "make_spec"], "training"),
     **dict.fromkeys(["evaluate", "measure"], "evaluation"),
     **dict.fromkeys(["Architecture", "Transformer"], "model"),
-    **dict.fromkeys(["Run", "import_checkpoint", "load", "make_spec", "open_run"], "store"),
+    **dict.fromkeys(["Run", "import_checkpoint", "load", "open_run"], "store"),
 }
 __all__ = ["UserError"]
 __all__ += _HOMES

@@ -8,9 +8,9 @@ import torch
 
 from mechicl.evaluation import Results, measure
 from mechicl.progress import Progress
-from mechicl.store import Run, fit, make_spec
+from mechicl.store import Run, fit
 from mechicl.tasks import Affine, Task
-from mechicl.training import RunSpec, Trainer
+from mechicl.training import RunSpec, Trainer, make_spec
 
 REPORT = "report.html"
 

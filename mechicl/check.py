@@ -21,10 +21,10 @@ from mechicl.evaluation.columns import main_measure
 from mechicl.evaluation.predictors import estimator
 from mechicl.hardware import free_memory, has_bf16_units, pick_device
 from mechicl.progress import Progress
-from mechicl.store import fit, load, make_spec
+from mechicl.store import fit, load
 from mechicl.store.writer import environment
 from mechicl.tasks import named_task
-from mechicl.training import Trainer
+from mechicl.training import Trainer, make_spec
 from mechicl.training.acceleration import (
     CompilationFailed,
     capture_step,

@@ -22,10 +22,10 @@ from mechicl.files import checksum, claim, read_toml, write_atomically
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.stamps import digest, is_current, note_loaded_code, write_stamped
-from mechicl.store import Run, make_spec
+from mechicl.store import Run
 from mechicl.store.run import MANIFEST, find_run
 from mechicl.tasks.task import MAX_PROMPTS
-from mechicl.training import RunSpec
+from mechicl.training import RunSpec, make_spec
 from mechicl.values import Value, flatten
 
 MAX_RUNS = 10_000

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mechicl.errors import look_up
 from mechicl.evaluation import Test
-from mechicl.evaluation.bootstrap import Estimate
+from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.scoring import score, summarise
 from mechicl.model import Origin, Transformer
 from mechicl.model.edits import digest

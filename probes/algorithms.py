@@ -10,8 +10,8 @@ from torch import Tensor
 from mechicl.errors import NotApplicable
 from mechicl.estimators import Newton, SteepestDescent
 from mechicl.evaluation import Test
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
 from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import PredictorLike, estimator, open_all
 from mechicl.evaluation.suites import build_tests, key_tests

@@ -8,7 +8,7 @@ import torch
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation import Test
-from mechicl.evaluation.bootstrap import Estimate
+from mechicl.evaluation.estimates import Estimate
 from mechicl.model import Transformer
 from mechicl.probes import heads
 from mechicl.probes.ablation import Effects, Intervention, Mode, Sweep

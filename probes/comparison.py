@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable
-from mechicl.evaluation.bootstrap import Estimate
 from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.intervals import POSITIVE, Range
 from mechicl.evaluation.predictors import estimator, name_of
 from mechicl.evaluation.scoring import predictions

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.estimators.neighbours import nearest_earlier
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import SHARE, Range
 from mechicl.model import Transformer
 from mechicl.model.tokens import TOKEN_KINDS, X_TOKENS, Y_TOKENS, TokenKind, token_count

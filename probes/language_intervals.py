@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.evaluation.bootstrap import Estimate, mean_of
+from mechicl.evaluation.estimates import Estimate, mean_of
 from mechicl.evaluation.intervals import SHARE
 
 _Z = 1.96

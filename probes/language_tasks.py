@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from mechicl.errors import UserError
-from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.estimates import mean_of
 from mechicl.evaluation.intervals import SHARE
 from mechicl.language import LanguageModel, Question, Script, answer
 from mechicl.language.corpus import CRITERIA, WORD_LISTS, reverse, sentences, word_pairs

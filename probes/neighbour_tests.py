@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable
-from mechicl.evaluation.bootstrap import Estimate, RunningMean, mean_of
+from mechicl.evaluation.estimates import Estimate, RunningMean, mean_of
 from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import estimator
 from mechicl.predictor import Predictor

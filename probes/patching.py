@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.model import Transformer
 from mechicl.model.tokens import X_TOKENS, Tokens, token_names
 from mechicl.predictor import Inputs, Labels

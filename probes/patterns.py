@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import ANY, SHARE, Range
 from mechicl.probes.hooks import hooked
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.model import Transformer
 from mechicl.model.edits import is_hooked
 from mechicl.model.layers import LayerNorm, Residual

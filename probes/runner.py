@@ -19,9 +19,9 @@ from mechicl.probes.untrained import run_marked, untrained_in
 from mechicl.report import Page, Section
 from mechicl.report.page import Document, about_task, provenance
 from mechicl.store import Run, load
-from mechicl.store.specs import make_task
 from mechicl.tasks import Task
 from mechicl.tasks.task import MAX_POINTS
+from mechicl.training.settings import make_task
 from mechicl.values import flatten
 
 _SHORT_TABLE = 30

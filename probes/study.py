@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, field_validator
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation import Test
-from mechicl.evaluation.bootstrap import Estimate
+from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.scoring import panel_of, score, summarise
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.files import read_toml

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import mechicl
-from mechicl.evaluation.bootstrap import GROUPS, Estimate, RunningMean, mean_of
+from mechicl.evaluation.estimates import GROUPS, Estimate, RunningMean, mean_of
 from mechicl.evaluation.intervals import SHARE, median_interval
 from mechicl.report import curves, dots, results_page
 from mechicl.tasks import named_task

@@ -7,9 +7,10 @@ from conftest import TINY
 
 import mechicl
 from mechicl import UserError, probes
-from mechicl.store import Run, fit, make_spec
+from mechicl.store import Run, fit
 from mechicl.store.run import checkpoint_file
 from mechicl.tasks import Task
+from mechicl.training import make_spec
 from mechicl.viewer.session import Choice, Session
 from mechicl.viewer.shown import Shown
 

@@ -17,9 +17,8 @@ from mechicl.estimators import Estimator
 from mechicl.evaluation.predictors import estimator, open_all
 from mechicl.predictor import predict_queries
 from mechicl.probes.ablation import MODES
-from mechicl.store import PRESETS
 from mechicl.tasks import TASKS, named_task
-from mechicl.training import RECIPES
+from mechicl.training import PRESETS, RECIPES
 
 SITES = ["L0H0", "L0H1", "L1H0", "L1H1", "L0.attn", "L1.attn", "L0.mlp", "L1.mlp"]
 SHAPES = st.fixed_dictionaries(

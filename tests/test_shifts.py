@@ -12,9 +12,9 @@ from mechicl import UserError, evaluate, make_spec, measure, probes, tasks
 from mechicl.estimators import Estimator, LeastSquares, Ridge
 from mechicl.evaluation import Test
 from mechicl.evaluation.suites import build_tests, key_tests
-from mechicl.store.specs import make_task
 from mechicl.tasks import TASKS, Noisy, Normal, Task, named_task
 from mechicl.tasks.regression.suites import SUITES
+from mechicl.training.settings import make_task
 
 
 class OwnSlopes(tasks.FunctionClass):

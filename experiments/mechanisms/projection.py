@@ -11,8 +11,7 @@ from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import Span, span
 from mechicl.report import curves, dots
-from mechicl.store import PRESETS
-from mechicl.training import RunSpec
+from mechicl.training import PRESETS, RunSpec
 
 _WIDE = "coefficients x 10"
 

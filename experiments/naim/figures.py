@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 
-from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.estimates import mean_of
 from mechicl.evaluation.intervals import ANY, POSITIVE, Range, median_interval
 from mechicl.experiments.claims import (
     SIMILAR,

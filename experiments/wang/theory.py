@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 import torch
 
 from mechicl.estimators import MixturePosterior
-from mechicl.evaluation.bootstrap import mean_of
+from mechicl.evaluation.estimates import mean_of
 from mechicl.evaluation.intervals import POSITIVE, SHARE
 from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, below, exactly
 from mechicl.experiments.experiment import Bench, Experiment

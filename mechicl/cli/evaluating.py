@@ -61,7 +61,7 @@ def evaluate(
     from mechicl.evaluation.suites import PROFILE
     from mechicl.hardware import pick_device
     from mechicl.report.results import results_page, side_by_side
-    from mechicl.store.specs import make_task
+    from mechicl.training.settings import make_task
 
     note_bundled(predictors)
     opened = open_all(predictors, pick_device(device))

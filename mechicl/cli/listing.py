@@ -22,9 +22,8 @@ def list_names(
     from mechicl.estimators import Estimator
     from mechicl.evaluation.suites import PROFILE, all_suites
     from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
-    from mechicl.store import PRESETS
     from mechicl.tasks import TASKS, FunctionClass, named_task
-    from mechicl.training import RECIPES
+    from mechicl.training import PRESETS, RECIPES
     from mechicl.values import first_line
 
     tables = {

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mechicl.errors import UserError
 from mechicl.estimators import Estimator
-from mechicl.evaluation.bootstrap import GROUPS, Estimate, RunningMean
 from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.estimates import GROUPS, Estimate, RunningMean
 from mechicl.evaluation.intervals import POSITIVE, median_interval
 from mechicl.evaluation.predictors import Predictors, estimator, open_all, reference_task
 from mechicl.evaluation.scoring import errors_by_prompt, predictions

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import UserError
-from mechicl.evaluation.bootstrap import Estimate, RunningMean
+from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.hardware import full_precision
 from mechicl.predictor import Labels, Predictor, predict_queries
 from mechicl.tasks import Prompts

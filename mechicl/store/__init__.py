@@ -1,7 +1,5 @@
-"""Runs: their specs, their folders, and training into them."""
+"""Runs: their folders, and training into them."""
 
 from mechicl.store.fit import fit
 from mechicl.store.garg import import_checkpoint
-from mechicl.store.presets import PRESETS
 from mechicl.store.run import Run, load, open_run
-from mechicl.store.specs import make_spec

@@ -9,8 +9,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mechicl.errors import UserError
 from mechicl.store.garg_config import Config
-from mechicl.store.specs import make_spec
 from mechicl.training import Curriculum, RunSpec
+from mechicl.training.settings import make_spec
 from mechicl.values import Value
 
 # For each of their tasks, our name for its function class and the arguments that it takes.

@@ -1,6 +1,8 @@
 """Recipes, curricula and the loop."""
 
 from mechicl.training.curriculum import Curriculum
+from mechicl.training.presets import PRESETS
 from mechicl.training.recipes import RECIPES
+from mechicl.training.settings import make_spec
 from mechicl.training.spec import RunSpec
 from mechicl.training.trainer import Diverged, Trainer

@@ -7,10 +7,11 @@ from typing import Any
 
 from mechicl.errors import UserError, look_up
 from mechicl.files import read_toml
-from mechicl.store.presets import PRESETS
 from mechicl.tasks import Regression, Task
 from mechicl.tasks.catalog import task_fields
-from mechicl.training import Curriculum, RunSpec
+from mechicl.training.curriculum import Curriculum
+from mechicl.training.presets import PRESETS
+from mechicl.training.spec import RunSpec
 from mechicl.values import assign, flatten
 
 
