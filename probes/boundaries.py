@@ -15,11 +15,12 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.model import Transformer
+from mechicl.model.edits import is_hooked
 from mechicl.model.tokens import X_TOKENS
 from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.comparison import guess, scalar_task
 from mechicl.probes.hooks import hooked, measurement, record
-from mechicl.probes.projection import bank_chunks, run_of, sequences_seen
+from mechicl.probes.projection import largest_labels, run_of
 from mechicl.probes.residual import DirectEffect
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
@@ -152,15 +153,15 @@ def _largest_labels(model: Transformer) -> list[float]:
     """On each side, among the last 100,000 training sequences."""
     if not (model.origin and model.origin.step):
         return [torch.nan] * 2
-    run = run_of(model, None)
-    chunks = bank_chunks(run, min(sequences_seen(run), 100_000), exact=False)
-    return torch.stack([torch.stack([c.ys.max(), -c.ys.min()]) for c in chunks]).amax(0).tolist()
+    return largest_labels(run_of(model, None))
 
 
 @measurement
 def layer_norm_bounds(model: Transformer) -> list[float]:
     """The size that no positive, and no negative, prediction can exceed."""
     if not model.architecture.has_final_norm or model.architecture.normalise_labels:
+        return [torch.inf] * 2
+    if is_hooked(*model.ln_final.modules(), model.unembed):  # a hook can give any output
         return [torch.inf] * 2
     read_out = DirectEffect(model, model.embed.W_E.new_zeros(1, 1, model.task.dim), [])
     reach, centre = model.cfg.d_model**0.5 * float(read_out.weight.norm()), float(read_out.bias)
