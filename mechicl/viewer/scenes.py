@@ -68,7 +68,7 @@ def _patterns(model: Transformer | LanguageModel, tokens: Tensor) -> Tensor:
     with hooked(model, {name: found.append for name in names if name in model.hook_dict}):
         model(tokens)
     length = tokens.shape[1]
-    return torch.cat(found).float().cpu() if found else torch.zeros(0, 0, length, length)
+    return torch.cat([each.float().cpu() for each in found] or [torch.zeros(0, 0, length, length)])
 
 
 def _value(numbers: Sequence[float]) -> str:
