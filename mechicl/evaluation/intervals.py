@@ -46,7 +46,7 @@ def mean_interval(mean: Cells, sample: Sample, within: Range = ANY) -> tuple[Cel
         seen = _reach(toward).minimum(raised.mean(0) + _reach(raised - raised.mean(0)))
         # A tail's sizes are measured from low in the sample, but clear of any other long tail.
         sizes = toward - toward.kthvalue(1 if is_bounded else count // 4, dim=0).values
-        unseen = _tail_allowance(sizes, size, _LIGHT if count >= 64 else _LIGHT_IF_FEW)
+        unseen = _tail_allowance(sizes, size, _LIGHT if count >= 100 else _LIGHT_IF_FEW)
         if size >= 40:  # enough to see whether the far end of the tail is heavier than the rest
             unseen = unseen.maximum(_tail_allowance(sizes, size // 4, _LIGHT_IF_FEW))
         # By the rule of three, values beyond those seen make up at most 3 / count of the rest.
