@@ -9,7 +9,7 @@ import torch
 from conftest import TINY
 
 import mechicl
-from mechicl.experiments import (
+from mechicl.experiments import Verdict, (
     CATALOG,
     Reproduction,
     Verdict,
@@ -237,7 +237,11 @@ def test_the_catalog_at_smoke_scale(scheduler, tiny_language_model, name):
     verdicts, failures = work.run()
     assert not failures
     assert set(verdicts["verdict"]) <= {"not judged"}
-    assert len(pd.read_csv(work.folder / "tables" / f"{CATALOG[name].table or name}.csv"))
+    table = pd.read_csv(work.folder / "tables" / f"{CATALOG[name].table or name}.csv")
+    assert len(table)
+    for claim in CATALOG[name].claims:  # each finds the columns and rows that it asks for
+        assert claim.judge(table) in Verdict
+        claim.rule(table)
     assert f"{name}: " in (work.folder / "index.html").read_text()
 
 
