@@ -1,6 +1,7 @@
 """Measurements of a trained model, and interventions on it. Each returns a table or a Predictor."""
 
-from mechicl.probes.ablation import Intervention, ablate, head_ablation
+from mechicl.hooks import Intervention, ablate
+from mechicl.probes.ablation import head_ablation
 from mechicl.probes.algorithms import algorithm, algorithm_steps, class_preference
 from mechicl.probes.boundaries import boundary, layer_norm_bounds, response_curve, saturation
 from mechicl.probes.catalog import PROBES

@@ -15,10 +15,10 @@ from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import PredictorLike, estimator, open_all
 from mechicl.evaluation.suites import build_tests, key_tests
+from mechicl.hooks import batches, measurement
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
 from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
-from mechicl.probes.hooks import batches, measurement
 from mechicl.probes.residual import LinearFit, streams
 from mechicl.progress import Progress
 from mechicl.seeding import Stream, generator

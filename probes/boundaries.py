@@ -14,12 +14,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
+from mechicl.hooks import hooked, measurement, record
 from mechicl.model import Transformer
 from mechicl.model.edits import is_hooked
 from mechicl.model.tokens import X_TOKENS
 from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.comparison import guess, scalar_task
-from mechicl.probes.hooks import hooked, measurement, record
 from mechicl.probes.projection import largest_labels, run_of
 from mechicl.probes.residual import DirectEffect
 from mechicl.seeding import Stream, generator

@@ -9,11 +9,19 @@ import torch
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate
+from mechicl.hooks import (
+    PROMPTS,
+    Ablator,
+    Intervention,
+    Mode,
+    Site,
+    all_sites,
+    head_site,
+    require_heads,
+)
 from mechicl.model import Transformer
 from mechicl.probes import heads
-from mechicl.probes.ablation import Effects, Intervention, Mode, Sweep
-from mechicl.probes.hooks import PROMPTS, require_heads
-from mechicl.probes.sites import Site, all_sites, head_site
+from mechicl.probes.ablation import Effects, measure_effects
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Task
 
@@ -76,11 +84,9 @@ def induction_heads(
         )
         groups = [tuple(candidates), *((site,) for site in candidates)]
         test = Test("", task or model.task)
-        effects = (
-            Sweep(model, seed=seed)
-            .errors(list(map(Intervention, groups)), test, prompts, seed)
-            .table()
-        )
+        effects = measure_effects(
+            Ablator(model, seed=seed), list(map(Intervention, groups)), test, prompts, seed
+        ).table()
         for index, site in enumerate(candidates if effects["low"][0] > 0 else [], 1):
             own = f"layer == {site.layer} and head == {site.head}"
             sources = (
@@ -115,15 +121,15 @@ def minimal_circuit(
     require_heads(model)
     if not 0 < keep <= 1:
         raise UserError(f"keep must be above 0 and at most 1, got {keep}.")
-    sweep, test, every = (
-        Sweep(model, seed=seed),
+    ablator, test, every = (
+        Ablator(model, seed=seed),
         Test("", task or model.task),
         all_sites(model, "head"),
     )
 
     def without(removals: list[list[Site]], on_seed: int) -> Effects:
-        return sweep.errors(
-            [Intervention(tuple(s), mode) for s in removals], test, prompts, on_seed
+        return measure_effects(
+            ablator, [Intervention(tuple(s), mode) for s in removals], test, prompts, on_seed
         )
 
     def searched(removals: list[list[Site]]) -> torch.Tensor:

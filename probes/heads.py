@@ -14,11 +14,11 @@ from mechicl.errors import NotApplicable, UserError
 from mechicl.estimators.neighbours import nearest_earlier
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import SHARE, Range
+from mechicl.hooks import PROMPTS, at_each_layer, batches, measurement, require_heads
 from mechicl.model import Transformer
 from mechicl.model.tokens import TOKEN_KINDS, X_TOKENS, Y_TOKENS, TokenKind, token_count
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes import patterns
-from mechicl.probes.hooks import PROMPTS, at_each_layer, batches, measurement, require_heads
 from mechicl.probes.patterns import KeyMask, Statistic, attention_to, head_table, score_heads
 from mechicl.probes.residual import DirectEffect
 from mechicl.tasks import Task, Words

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
+from mechicl.hooks import Intervention, Site, edits_for, hooked, measurement
 from mechicl.language import LanguageModel
 from mechicl.probes import patterns
-from mechicl.probes.ablation import Intervention, edits_for
 from mechicl.probes.circuits import with_clear_pattern, with_controls
-from mechicl.probes.hooks import hooked, measurement
 from mechicl.probes.language_intervals import difference_columns
 from mechicl.probes.language_tasks import (
     CLASSES,
@@ -22,7 +21,6 @@ from mechicl.probes.language_tasks import (
     synthetic_scripts,
 )
 from mechicl.probes.patterns import KeyMask, Pattern, Statistic, attention_to, score_heads
-from mechicl.probes.sites import Site
 from mechicl.seeding import Stream, generator
 
 PROMPTS = 16

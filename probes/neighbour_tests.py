@@ -11,9 +11,9 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.estimates import Estimate, RunningMean, mean_of
 from mechicl.evaluation.intervals import POSITIVE
 from mechicl.evaluation.predictors import estimator
+from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.comparison import fitted_clip, guess, ranking, scalar_task
-from mechicl.probes.hooks import PROMPTS, measurement
 from mechicl.probes.projection import (
     DISTANCES,
     Distance,

@@ -12,19 +12,22 @@ from torch import Generator, Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.estimates import Estimate, RunningMean
-from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, Tokens, token_names
-from mechicl.predictor import Inputs, Labels
-from mechicl.probes.hooks import (
+from mechicl.hooks import (
+    LABEL_SCALE,
     Edit,
     Replay,
+    Site,
+    all_sites,
     at_each_layer,
     hooked,
     measurement,
+    parse_sites,
     record,
     require_heads,
 )
-from mechicl.probes.sites import LABEL_SCALE, Site, all_sites, parse_sites
+from mechicl.model import Transformer
+from mechicl.model.tokens import X_TOKENS, Tokens, token_names
+from mechicl.predictor import Inputs, Labels
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import ANY, SHARE, Range
-from mechicl.probes.hooks import hooked
+from mechicl.hooks import hooked
 
 Pattern: TypeAlias = Float[Tensor, "batch head query key"]
 KeyMask: TypeAlias = Bool[Tensor, "#batch query key"]

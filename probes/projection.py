@@ -19,10 +19,10 @@ from torch import Tensor
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.estimators.base import sum_before
 from mechicl.estimators.bayes import SoftmaxMean
+from mechicl.hooks import measurement
 from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels, Predictor, as_prompts
 from mechicl.probes.comparison import guess, scalar_task
-from mechicl.probes.hooks import measurement
 from mechicl.progress import Progress
 from mechicl.store import Run
 from mechicl.store.stream import batches_with_tasks, lineage, sequences_seen

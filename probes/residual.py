@@ -10,13 +10,20 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from mechicl.evaluation.estimates import Estimate, RunningMean
+from mechicl.hooks import (
+    OUTPUT_SCALE,
+    PROMPTS,
+    all_sites,
+    at_each_layer,
+    batches,
+    measurement,
+    record,
+)
 from mechicl.model import Transformer
 from mechicl.model.edits import is_hooked
 from mechicl.model.layers import LayerNorm, Residual
 from mechicl.model.tokens import X_TOKENS, Tokens
 from mechicl.predictor import Inputs, Labels
-from mechicl.probes.hooks import PROMPTS, at_each_layer, batches, measurement, record
-from mechicl.probes.sites import OUTPUT_SCALE, all_sites
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import GaussianMixture, Mixture, Prompts, Task
 

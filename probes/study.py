@@ -14,13 +14,23 @@ from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.scoring import panel_of, score, summarise
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.files import read_toml
+from mechicl.hooks import (
+    LABEL_SCALE,
+    MODES,
+    PROMPTS,
+    Ablator,
+    Intervention,
+    Mode,
+    Site,
+    all_sites,
+    head_site,
+    parse_sites,
+)
 from mechicl.model import Transformer
 from mechicl.model.tokens import TokenKind
-from mechicl.probes.ablation import MODES, Effects, Intervention, Mode, Sweep
+from mechicl.probes.ablation import Effects, measure_effects
 from mechicl.probes.circuits import with_clear_pattern, with_controls
 from mechicl.probes.heads import prefix_matching
-from mechicl.probes.hooks import PROMPTS
-from mechicl.probes.sites import LABEL_SCALE, Site, all_sites, head_site, parse_sites
 from mechicl.progress import Progress
 from mechicl.values import Value
 
@@ -104,13 +114,13 @@ def run_study(
             if plan.tests
             else key_tests(model.task)
         )
-        sweep, rows = Sweep(model, seed=plan.seed), _rows(model, plan)
-        work += [(name, sweep, rows, test) for test in tests]
+        ablator, rows = Ablator(model, seed=plan.seed), _rows(model, plan)
+        work += [(name, ablator, rows, test) for test in tests]
     tables = []
     with Progress("Ablating", len(work)) as progress:
-        for name, sweep, rows, test in progress.over(work):
-            table = _measure(plan, sweep, rows, test, beside)
-            origin = sweep.model.origin
+        for name, ablator, rows, test in progress.over(work):
+            table = _measure(plan, ablator, rows, test, beside)
+            origin = ablator.model.origin
             untrained = origin and origin.untrained(test.task)
             name_of_test = f"{test.name} (untrained {untrained})" if untrained else test.name
             table.insert(0, "test", name_of_test)
@@ -120,13 +130,13 @@ def run_study(
 
 
 def _measure(
-    plan: Plan, sweep: Sweep, rows: list[Row], test: Test, beside: Mapping[str, Transformer]
+    plan: Plan, ablator: Ablator, rows: list[Row], test: Test, beside: Mapping[str, Transformer]
 ) -> pd.DataFrame:
     cells = [(row, mode) for row in rows for mode in dict.fromkeys(plan.replacements)]
     interventions = [
         Intervention(sites, mode, plan.tokens) for row, mode in cells for sites in row.draws
     ]
-    effects = sweep.errors(interventions, test, plan.prompts, plan.seed)
+    effects = measure_effects(ablator, interventions, test, plan.prompts, plan.seed)
     by_cell = effects.ablated.draws.split([len(row.draws) for row, _ in cells], dim=1)
     errors = [draws.mean(1, keepdim=True) for draws in by_cell]
     labels = [

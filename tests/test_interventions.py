@@ -9,8 +9,8 @@ from torch.testing import assert_close
 import mechicl
 from mechicl import UserError, probes
 from mechicl.errors import NotApplicable
+from mechicl.hooks import MODES, REFERENCE_PROMPTS
 from mechicl.probes import ablate
-from mechicl.probes.ablation import MODES, REFERENCE_PROMPTS
 from mechicl.probes.study_report import findings
 from mechicl.seeding import Stream
 

@@ -9,13 +9,11 @@ import torch
 from conftest import save_language_model
 
 from mechicl import LanguageModel, UserError, probes
+from mechicl.hooks import Intervention, edits_for, head_site, hooked
 from mechicl.language import Question, Script, answer
 from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
 from mechicl.probes import language_heads, language_tasks
-from mechicl.probes.ablation import Intervention, edits_for
-from mechicl.probes.hooks import hooked
 from mechicl.probes.language_tasks import few_shot
-from mechicl.probes.sites import head_site
 
 PAIRS = [("summer", "été"), ("hot", "cold"), ("Saudi Arabia", "Addis Ababa"), ("egg", "œuf")]
 

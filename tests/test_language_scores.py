@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from mechicl import LanguageModel
+from mechicl.hooks import head_site
 from mechicl.language import Answer
 from mechicl.language.corpus import _phrases
 from mechicl.probes import language_heads, language_tasks, language_views
 from mechicl.probes.language_intervals import difference_columns
 from mechicl.probes.language_tasks import MEANINGLESS_LABELS, _by_length, under_mappings
-from mechicl.probes.sites import head_site
 
 MAPPINGS = torch.tensor(list(permutations(range(3))))
 TRIALS, PROMPTS, LENGTHS = 100, 16, 20

@@ -15,8 +15,8 @@ import mechicl
 from mechicl import RunSpec, make_spec, probes
 from mechicl.estimators import Estimator
 from mechicl.evaluation.predictors import estimator, open_all
+from mechicl.hooks import MODES
 from mechicl.predictor import predict_queries
-from mechicl.probes.ablation import MODES
 from mechicl.tasks import TASKS, named_task
 from mechicl.training import PRESETS, RECIPES
 

@@ -13,8 +13,8 @@ from transformer_lens.hook_points import HookPoint
 import mechicl
 from mechicl import probes
 from mechicl.errors import NotApplicable
+from mechicl.hooks import MODES
 from mechicl.probes import ablate
-from mechicl.probes.ablation import MODES
 
 STEER = torch.linspace(-1, 1, 16)
 

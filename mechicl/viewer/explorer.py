@@ -11,7 +11,7 @@ from werkzeug.serving import BaseWSGIServer, make_server
 
 from mechicl import report
 from mechicl.errors import UserError
-from mechicl.probes.ablation import MODES
+from mechicl.hooks import MODES
 from mechicl.report.page import provenance
 from mechicl.store import open_run
 from mechicl.tasks import Task

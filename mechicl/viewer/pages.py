@@ -8,11 +8,11 @@ from typing import Any
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation.suites import key_tests
+from mechicl.hooks import require_heads
 from mechicl.language import LanguageModel
 from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.catalog import HEAD_SCORES, LANGUAGE_PROBES
-from mechicl.probes.hooks import require_heads
 from mechicl.probes.language_heads import repeated_tokens
 from mechicl.report import Page, Section
 from mechicl.report.figures import figure, text

@@ -9,12 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechicl.hooks import head_site, hooked, measurement
 from mechicl.language import LanguageModel
 from mechicl.model import Transformer
 from mechicl.model.tokens import interleave, token_names
 from mechicl.predictor import Inputs, Labels
-from mechicl.probes.hooks import hooked, measurement
-from mechicl.probes.sites import head_site
 
 CAPTION = (
     "Each row is a query, and each column a key that it attends to. Darker is more attention, on a "

@@ -10,12 +10,19 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
+from mechicl.hooks import (
+    Ablated,
+    Ablator,
+    Intervention,
+    Mode,
+    all_sites,
+    hooked,
+    measurement,
+    parse_sites,
+)
 from mechicl.model.tokens import X_TOKENS, Y_TOKENS, token_count
-from mechicl.probes.ablation import Ablated, Intervention, Mode, Sweep
 from mechicl.probes.boundaries import boundary_values
 from mechicl.probes.catalog import HEAD_SCORES
-from mechicl.probes.hooks import hooked, measurement
-from mechicl.probes.sites import all_sites, parse_sites
 from mechicl.store import Run
 from mechicl.tasks import TASKS, Scaled, Task, WordLabels, named_task
 from mechicl.values import Value
@@ -75,11 +82,11 @@ class Session:
         self.run, self.lock = run, threading.Lock()
         if not run.snapshots:
             raise UserError(f"{run.name} has no snapshot yet.")
-        self.sweep = lru_cache(maxsize=4)(lambda step: Sweep(run.model(step, device)))
+        self.ablator = lru_cache(maxsize=4)(lambda step: Ablator(run.model(step, device)))
         self.score = lru_cache(maxsize=256)(
-            lambda step, name: head_scores(self.sweep(step).model, [name])
+            lambda step, name: head_scores(self.ablator(step).model, [name])
         )
-        self.model = self.sweep(run.snapshots[-1]).model
+        self.model = self.ablator(run.snapshots[-1]).model
         self.is_planar = run.spec.task.dim == 1 and not run.spec.task.has_word_labels
         try:
             self.bounds = boundary_values(self.model) if self.is_planar else []
@@ -92,11 +99,11 @@ class Session:
     ) -> tuple[dict[str, Any], dict[str, Any], str]:
         """The packed attention, the plot, and a line of results."""
         with self.lock:
-            sweep, xs, ys = self.sweep(step), shown.xs, shown.ys.nan_to_num(0.0)
-            model, points = sweep.model, xs.shape[1]
-            predictor = Ablated(sweep, Intervention(parse_sites(model, choice.ablated), mode))
+            ablator, xs, ys = self.ablator(step), shown.xs, shown.ys.nan_to_num(0.0)
+            model, points = ablator.model, xs.shape[1]
+            predictor = Ablated(ablator, Intervention(parse_sites(model, choice.ablated), mode))
             with hooked(
-                model, next(sweep.edits([predictor.intervention], model.to_tokens(xs, ys)))
+                model, next(ablator.edits([predictor.intervention], model.to_tokens(xs, ys)))
             ):
                 scene = prompt_scene(model, xs, ys)
             x_tokens = range(token_count(points))[X_TOKENS]
