@@ -9,7 +9,7 @@ import torch
 from conftest import TINY
 
 import mechicl
-from mechicl.experiments import Verdict, (
+from mechicl.experiments import (
     CATALOG,
     Reproduction,
     Verdict,
