@@ -30,7 +30,7 @@ def plain_loop(model: LanguageModel, scripts: Sequence[Script]) -> None:
 
 
 def compare(model: LanguageModel, name: str, **options: object) -> Row:
-    with mock.patch("mechicl.probes.language_tasks.answer", wraps=answer) as asked:
+    with mock.patch("mechicl.probes.behaviour.few_shot.answer", wraps=answer) as asked:
         ours = seconds(lambda: probes.probe(name, model, prompts=PROMPTS, **options))
     scripts = [script for call in asked.call_args_list for script in call.args[1]]
     peer = _EVERY * seconds(lambda: plain_loop(model, scripts))

@@ -5,29 +5,54 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
+import plotly.graph_objects as go
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mechicl.errors import NotApplicable, UserError, look_up
-from mechicl.probes import (
-    ablation,
-    algorithms,
-    boundaries,
-    circuits,
-    heads,
-    language_heads,
-    language_tasks,
-    language_views,
-    patching,
-    residual,
-    views,
+from mechicl.probes.attention import language as language_heads
+from mechicl.probes.attention.composition import composition
+from mechicl.probes.attention.copying import copying
+from mechicl.probes.attention.duplicate_token import duplicate_token
+from mechicl.probes.attention.entropy import entropy
+from mechicl.probes.attention.patterns import between_heads, head_findings, head_grid
+from mechicl.probes.attention.prefix_matching import prefix_matching
+from mechicl.probes.attention.previous_token import previous_token
+from mechicl.probes.attention.shares import x_share, y_share
+from mechicl.probes.attention.soft_prefix_matching import soft_prefix_matching
+from mechicl.probes.behaviour.algorithm import algorithm
+from mechicl.probes.behaviour.ambiguous_sentences import (
+    ambiguous,
+    ambiguous_findings,
+    ambiguous_sentences,
 )
-from mechicl.probes import neighbour_tests as neighbours
-from mechicl.probes.comparison import ranking_findings
+from mechicl.probes.behaviour.boundary import boundary, boundary_findings
+from mechicl.probes.behaviour.class_preference import class_preference, preference_findings
+from mechicl.probes.behaviour.comparison import ranking_findings, rankings
+from mechicl.probes.behaviour.context_use import context_findings, context_use
+from mechicl.probes.behaviour.hole import hole, hole_findings
+from mechicl.probes.behaviour.nearest_sequences import nearest_findings, nearest_sequences
+from mechicl.probes.behaviour.projection import projection_agreement
+from mechicl.probes.behaviour.response_curve import response, response_curve
+from mechicl.probes.behaviour.reversed_labels import reversed_findings, reversed_labels
+from mechicl.probes.behaviour.synthetic_words import synthetic, synthetic_findings, synthetic_words
+from mechicl.probes.causal.activation_patching import activation_patching, patches
+from mechicl.probes.causal.head_ablation import head_ablation
+from mechicl.probes.causal.induction_ablation import induction_ablation
+from mechicl.probes.causal.induction_heads import induction_findings, induction_heads
+from mechicl.probes.causal.minimal_circuit import circuit_findings, minimal_circuit
+from mechicl.probes.causal.path_patching import path_patching
+from mechicl.probes.causal.saturation import saturation, saturation_findings
+from mechicl.probes.representation.algorithm_steps import algorithm_steps, step_findings, steps
+from mechicl.probes.representation.attribution import attribution
+from mechicl.probes.representation.layer_readout import layer_readout
+from mechicl.probes.representation.linear_probes import draw, linear_probes
 from mechicl.report import curves, dots, heatmaps
 from mechicl.values import first_line
+
+Draw: TypeAlias = Callable[[pd.DataFrame], list[go.Figure]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +60,7 @@ class Probe:
     """`companions` are probes that complete this one's page and summary, where they apply."""
 
     measure: Callable[..., pd.DataFrame]
-    draw: views.Draw = lambda _: []
+    draw: Draw = lambda _: []
     findings: Callable[[pd.DataFrame], Iterable[str]] = lambda _: ()
     companions: tuple[str, ...] = ()
 
@@ -76,93 +101,89 @@ class Probe:
 
 
 def head_probe(measure: Callable[..., pd.DataFrame]) -> Probe:
-    return Probe(measure, views.head_grid, views.head_findings)
+    return Probe(measure, head_grid, head_findings)
 
 
 HEAD_SCORES = {
-    "prefix-matching": heads.prefix_matching,
-    "soft-prefix-matching": heads.soft_prefix_matching,
-    "previous-token": heads.previous_token,
-    "duplicate-token": heads.duplicate_token,
-    "copying": heads.copying,
-    "entropy": heads.entropy,
-    "x-share": heads.x_share,
-    "y-share": heads.y_share,
-    "head-ablation": ablation.head_ablation,
+    "prefix-matching": prefix_matching,
+    "soft-prefix-matching": soft_prefix_matching,
+    "previous-token": previous_token,
+    "duplicate-token": duplicate_token,
+    "copying": copying,
+    "entropy": entropy,
+    "x-share": x_share,
+    "y-share": y_share,
+    "head-ablation": head_ablation,
 }
 PROBES = {name: head_probe(measure) for name, measure in HEAD_SCORES.items()} | {
-    "composition": Probe(heads.composition, views.between_heads("score")),
-    "induction-heads": Probe(circuits.induction_heads, findings=views.induction_findings),
+    "composition": Probe(composition, between_heads("score")),
+    "induction-heads": Probe(induction_heads, findings=induction_findings),
     "minimal-circuit": Probe(
-        circuits.minimal_circuit,
+        minimal_circuit,
         lambda t: heatmaps(t.astype({"in_circuit": float}), "head", "layer", "in_circuit"),
-        views.circuit_findings,
+        circuit_findings,
     ),
-    "attribution": Probe(residual.attribution, partial(dots, label="site", value="share")),
+    "attribution": Probe(attribution, partial(dots, label="site", value="share")),
     "layer-readout": Probe(
-        residual.layer_readout,
+        layer_readout,
         lambda t: curves(
             t.assign(by=t["blocks"].map("after {} blocks".format)), "k", "error", "by", log_y=True
         ),
     ),
-    "linear-probes": Probe(residual.linear_probes, views.linear_probes),
-    "activation-patching": Probe(patching.activation_patching, views.patches),
-    "path-patching": Probe(patching.path_patching, views.between_heads("recovered")),
+    "linear-probes": Probe(linear_probes, draw),
+    "activation-patching": Probe(activation_patching, patches),
+    "path-patching": Probe(path_patching, between_heads("recovered")),
     "projection": Probe(
-        neighbours.projection_agreement,
-        views.rankings,
+        projection_agreement,
+        rankings,
         ranking_findings,
         ("nearest-sequences", "hole", "context-use"),
     ),
-    "nearest-sequences": Probe(neighbours.nearest_sequences, findings=views.nearest_findings),
-    "hole": Probe(neighbours.hole, partial(curves, x="radius", y="pull"), views.hole_findings),
+    "nearest-sequences": Probe(nearest_sequences, findings=nearest_findings),
+    "hole": Probe(hole, partial(curves, x="radius", y="pull"), hole_findings),
     "context-use": Probe(
-        neighbours.context_use,
+        context_use,
         partial(dots, label="context", value="change", by="test", log=True),
-        views.context_findings,
+        context_findings,
     ),
     "boundary": Probe(
-        boundaries.boundary,
-        findings=views.boundary_findings,
+        boundary,
+        findings=boundary_findings,
         companions=("response-curve", "saturation"),
     ),
-    "response-curve": Probe(boundaries.response_curve, views.response),
-    "saturation": Probe(boundaries.saturation, findings=views.saturation_findings),
+    "response-curve": Probe(response_curve, response),
+    "saturation": Probe(saturation, findings=saturation_findings),
     "algorithm": Probe(
-        algorithms.algorithm,
-        views.rankings,
+        algorithm,
+        rankings,
         ranking_findings,
         ("algorithm-steps", "class-preference"),
     ),
     "algorithm-steps": Probe(
-        algorithms.algorithm_steps,
-        views.steps,
-        views.step_findings,
+        algorithm_steps,
+        steps,
+        step_findings,
     ),
     "class-preference": Probe(
-        algorithms.class_preference,
+        class_preference,
         partial(curves, x="k", y="gap", by="rival", facet="test", log_y=True),
-        views.preference_findings,
+        preference_findings,
     ),
 }
-
-
 LANGUAGE_PROBES = {
     "prefix-matching": head_probe(language_heads.prefix_matching),
     "previous-token": head_probe(language_heads.previous_token),
     "duplicate-token": head_probe(language_heads.duplicate_token),
-    "induction-ablation": Probe(language_heads.induction_ablation),
+    "induction-ablation": Probe(induction_ablation),
     "reversed-labels": Probe(
-        language_tasks.reversed_labels,
+        reversed_labels,
         partial(curves, x="k", y="accuracy", by="answer", facet="words"),
-        language_views.reversed_findings,
+        reversed_findings,
     ),
-    "synthetic-words": Probe(
-        language_tasks.synthetic_words, language_views.synthetic, language_views.synthetic_findings
-    ),
+    "synthetic-words": Probe(synthetic_words, synthetic, synthetic_findings),
     "ambiguous-sentences": Probe(
-        language_tasks.ambiguous_sentences,
-        language_views.ambiguous,
-        language_views.ambiguous_findings,
+        ambiguous_sentences,
+        ambiguous,
+        ambiguous_findings,
     ),
 }

@@ -8,7 +8,7 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.columns import main_measure
 from mechicl.model import Transformer
 from mechicl.model.edits import copy_hooks
-from mechicl.probes import views
+from mechicl.probes.attention.patterns import head_names
 from mechicl.probes.catalog import Probe
 from mechicl.probes.untrained import run_marked
 from mechicl.progress import Progress
@@ -64,7 +64,7 @@ def over_training(table: pd.DataFrame, run: Run) -> Section:
         .drop(columns="k", errors="ignore")
     )
     named = (
-        views.head_names(table)
+        head_names(table)
         if keys == ["layer", "head"]
         else [" ".join(map(str, row)) for row in table[keys].to_numpy()]
     )

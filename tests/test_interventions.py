@@ -11,7 +11,7 @@ from mechicl import UserError, probes
 from mechicl.errors import NotApplicable
 from mechicl.hooks import MODES, REFERENCE_PROMPTS
 from mechicl.probes import ablate
-from mechicl.probes.study_report import findings
+from mechicl.probes.causal.study_report import findings
 from mechicl.seeding import Stream
 
 

@@ -12,8 +12,9 @@ from mechicl import LanguageModel, UserError, probes
 from mechicl.hooks import Intervention, edits_for, head_site, hooked
 from mechicl.language import Question, Script, answer
 from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
-from mechicl.probes import language_heads, language_tasks
-from mechicl.probes.language_tasks import few_shot
+from mechicl.probes.attention import language as language_heads
+from mechicl.probes.behaviour.few_shot import few_shot
+from mechicl.probes.behaviour.synthetic_words import synthetic_scripts
 
 PAIRS = [("summer", "été"), ("hot", "cold"), ("Saudi Arabia", "Addis Ababa"), ("egg", "œuf")]
 
@@ -108,7 +109,7 @@ def test_experiments_from_the_command_line(cli, tiny_language_model, tmp_path, n
 
 def test_synthetic_labels_are_a_function_of_the_word(tiny_language_model):
     model = LanguageModel(tiny_language_model)
-    (script,), classes = language_tasks.synthetic_scripts(model, True, 29, 1, 0)
+    (script,), classes = synthetic_scripts(model, True, 29, 1, 0)
     assert script.tokens[1:] == 3 * script.tokens[1:21]
     asked = [script.questions[10 * k + c] for k, c in enumerate(classes[0])]
     assert all([script.tokens[prefix]] == tokens for prefix, tokens in asked)

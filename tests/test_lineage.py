@@ -9,9 +9,9 @@ from conftest import TINY
 
 from mechicl import make_spec
 from mechicl.errors import NotApplicable
-from mechicl.probes.projection import Projection, largest_labels, run_of, sequences_seen
+from mechicl.probes.behaviour.bank import Projection, largest_labels, run_of
 from mechicl.store.fit import fit
-from mechicl.store.stream import training_batches
+from mechicl.store.stream import sequences_seen, training_batches
 from mechicl.training.batches import Batches
 
 WIDE = {"task.function": "linear", "task.coefficients.std": 50, "task.points": 12}

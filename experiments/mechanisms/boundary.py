@@ -21,7 +21,7 @@ from mechicl.experiments.naim.models import (
 from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import mean, span
-from mechicl.probes.boundaries import NO_BOUNDARY
+from mechicl.probes.behaviour.responses import NO_BOUNDARY
 from mechicl.report import dots
 from mechicl.training import RunSpec
 

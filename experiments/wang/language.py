@@ -11,8 +11,9 @@ from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.spans import mean, span
 from mechicl.language import LanguageModel
 from mechicl.language.corpus import CRITERIA
-from mechicl.probes import language_views
-from mechicl.probes.language_tasks import ambiguous_sentences, reversed_labels, synthetic_words
+from mechicl.probes.behaviour.ambiguous_sentences import ambiguous, ambiguous_sentences
+from mechicl.probes.behaviour.reversed_labels import reversed_labels
+from mechicl.probes.behaviour.synthetic_words import synthetic, synthetic_words
 from mechicl.report import curves
 
 _DEVIATIONS = (
@@ -94,7 +95,7 @@ _FIG_6 = Experiment(
     "wang-fig-6",
     "Synthetic word classification, and its retrieval twin",
     partial(_ask, probe=synthetic_words, examples=(100, 200)),
-    language_views.synthetic,
+    synthetic,
     claims=[
         Claim(
             "Classification stays close to chance (within 0.1 of giving the commonest label).",
@@ -155,7 +156,7 @@ EXPERIMENTS = [
         "wang-fig-9",
         "Sentences that can be classified in three ways",
         partial(_ask, probe=ambiguous_sentences, examples=(30, 40)),
-        language_views.ambiguous,
+        ambiguous,
         claims=[
             _used_criterion_leads(
                 "By top-5 accuracy, the criterion in use scores above the others.", "top-5"

@@ -12,8 +12,8 @@ from mechicl.hooks import require_heads
 from mechicl.language import LanguageModel
 from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels
+from mechicl.probes.attention.language import repeated_tokens
 from mechicl.probes.catalog import HEAD_SCORES, LANGUAGE_PROBES
-from mechicl.probes.language_heads import repeated_tokens
 from mechicl.report import Page, Section
 from mechicl.report.figures import figure, text
 from mechicl.report.page import TEMPLATES, Document, provenance

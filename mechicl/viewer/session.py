@@ -21,7 +21,7 @@ from mechicl.hooks import (
     parse_sites,
 )
 from mechicl.model.tokens import X_TOKENS, Y_TOKENS, token_count
-from mechicl.probes.boundaries import boundary_values
+from mechicl.probes.behaviour.boundary import boundary_values
 from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.store import Run
 from mechicl.tasks import TASKS, Scaled, Task, WordLabels, named_task

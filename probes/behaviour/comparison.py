@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
@@ -11,16 +12,32 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.intervals import POSITIVE, Range
-from mechicl.evaluation.predictors import estimator, name_of
+from mechicl.evaluation.predictors import PredictorLike, estimator, name_of, open_all
 from mechicl.evaluation.scoring import predictions
 from mechicl.predictor import Predictor
+from mechicl.report.figures import dots
 from mechicl.report.tables import cell_text
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks import (
+    Affine,
+    FeatureLinear,
+    FunctionClass,
+    GaussianMixture,
+    Linear,
+    Mixture,
+    Prompts,
+    ReluNet,
+    SigmoidNet,
+    Sparse,
+    Task,
+    Tree,
+)
+from mechicl.values import naming
 
 # Differences under this are rounding, whatever their interval says.
 NEGLIGIBLE = 1e-8
 # A gap is about 1 between unrelated predictors. Over this, even the closest explains little.
 FAR = 0.2
+PROMPTS = 128
 
 
 def scalar_task(subject: Predictor, task: Task | None) -> Task:
@@ -81,3 +98,40 @@ def ranking_findings(table: pd.DataFrame) -> Iterator[str]:
             )
         far = " No candidate is close." if best["gap"] > FAR else ""
         yield f"On “{test}”, the closest is {best['candidate']} (gap {gap}).{doubt}{far}"
+
+
+def open_rivals(candidates: Sequence[PredictorLike], task: Task) -> dict[str, Predictor]:
+    opened = {
+        name: estimator(each, task) if isinstance(each, str) else each
+        for name, each in open_all(candidates).items()
+    }
+    for name, each in opened.items():
+        require_causal(name, each, task)
+    return opened
+
+
+def class_estimators(function: FunctionClass) -> list[str]:
+    """The estimators made for a class, the most exact first."""
+    if isinstance(function, Mixture):
+        return [name for member in function.of for name in class_estimators(member)]
+    if isinstance(function, Tree):
+        return [f"decision-tree:depth={function.depth}"]
+    names = ["lasso"] * isinstance(function, Sparse)
+    if isinstance(function, FeatureLinear) and not isinstance(function, Linear | Affine):
+        names.append(naming("least-squares", features=function))
+    elif isinstance(function, FeatureLinear):
+        names.append("least-squares")
+    if isinstance(function, FeatureLinear | ReluNet | SigmoidNet) and not isinstance(
+        function, GaussianMixture
+    ):
+        names.append(naming("gradient-descent", function=function))
+    return names
+
+
+def relative_gap(first: Tensor, second: Tensor) -> Tensor:
+    """For each prompt: 0 if the two are equal, and about 1 if they are unrelated."""
+    return (first - second).square().sum(-1) / (first**2 + second**2).sum(-1).clamp(min=1e-30)
+
+
+def rankings(table: pd.DataFrame) -> list[go.Figure]:
+    return dots(table[table["rank"] <= 8], "candidate", "gap", facet="test", log=True)

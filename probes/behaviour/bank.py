@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from typing import Literal, TypeAlias, get_args
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -22,8 +23,10 @@ from mechicl.estimators.bayes import SoftmaxMean
 from mechicl.hooks import measurement
 from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels, Predictor, as_prompts
-from mechicl.probes.comparison import guess, scalar_task
+from mechicl.probes.behaviour.comparison import guess, scalar_task
 from mechicl.progress import Progress
+from mechicl.report.tables import cell_text as number
+from mechicl.report.tables import interval_text
 from mechicl.store import Run
 from mechicl.store.stream import batches_with_tasks, lineage, sequences_seen
 from mechicl.tasks import Prompts, Task
@@ -34,6 +37,9 @@ TEMPERATURES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 MAX_BANK = 10**7
 _CHUNK = 512
 _NUMBERS_AT_ONCE = 2**20
+FACTORS = (1, 3, 10)
+# Comparing points costs as many times more as a sequence has points.
+_LARGEST_BANK = {"functions": 2**17, "points": 2**13}
 
 
 def run_of(subject: Predictor, run: Run | str | None) -> Run:
@@ -196,3 +202,11 @@ def fit_projection(
     }
     best = min(gaps, key=lambda key: gaps[key])
     return Projection(run, distance, *best), gaps[best]
+
+
+def bank_size(run: Run, distance: Distance, bank: int | None) -> int:
+    return min(sequences_seen(run), _LARGEST_BANK[distance]) if bank is None else bank
+
+
+def with_interval(row: pd.Series, name: str, prefix: str = "") -> str:
+    return f"{number(row[name])} ({interval_text(row[prefix + 'low'], row[prefix + 'high'])})"

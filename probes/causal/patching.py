@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import product
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pandas as pd
@@ -12,21 +11,9 @@ from torch import Generator, Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.estimates import Estimate, RunningMean
-from mechicl.hooks import (
-    LABEL_SCALE,
-    Edit,
-    Replay,
-    Site,
-    all_sites,
-    at_each_layer,
-    hooked,
-    measurement,
-    parse_sites,
-    record,
-    require_heads,
-)
+from mechicl.hooks import LABEL_SCALE, Edit, Replay, Site, all_sites, hooked, measurement, record
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, Tokens, token_names
+from mechicl.model.tokens import X_TOKENS, Tokens
 from mechicl.predictor import Inputs, Labels
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
@@ -36,7 +23,6 @@ Pair: TypeAlias = tuple[Inputs, Labels]
 Cache: TypeAlias = dict[str, Tensor]
 Corruption: TypeAlias = Literal["labels", "inputs"]
 PROMPTS = 64
-MAX_PATHS = 5000
 # A squared difference under this share of the whole one is float32's rounding.
 _ROUNDING = 1e-8
 
@@ -57,20 +43,20 @@ class Passes:
         """Later queries, keys and values, with a clean `sender` and all other outputs frozen."""
         if sender not in self._latest:
             edits: dict[str, Edit] = {
-                name: partial(_overwrite, (), values)
+                name: partial(overwrite, (), values)
                 for name, values in self._outputs.items()
                 if name != Site(sender.layer, "attn").hook
             }
             where = (slice(None), sender.head)
-            edits[sender.hook] = partial(_overwrite, where, self.clean[sender.hook])
+            edits[sender.hook] = partial(overwrite, where, self.clean[sender.hook])
             later = range(sender.layer + 1, len(self.model.blocks))
-            names = [_input_hook(layer, kind) for layer in later for kind in "QKV"]
+            names = [input_hook(layer, kind) for layer in later for kind in "QKV"]
             with hooked(self.model, edits):
                 self._latest = {sender: record(self.model, self.tokens, names)[1]}
         return self._latest[sender]
 
 
-def _input_hook(layer: int, kind: str) -> str:
+def input_hook(layer: int, kind: str) -> str:
     return f"blocks.{layer}.attn.hook_{kind.lower()}"
 
 
@@ -92,7 +78,7 @@ def _other_inputs(task: Task, prompts: Prompts, rng: Generator) -> Pair:
     return torch.cat([context, prompts.xs[:, -1:]], dim=1), prompts.ys
 
 
-def _token_pairs(
+def token_pairs(
     model: Transformer,
     clean: Pair | None,
     corrupted: Pair | None,
@@ -118,7 +104,7 @@ def _token_pairs(
 
 
 @measurement
-def _apply(
+def apply_patches(
     model: Transformer,
     patches: list[Patch],
     needs: set[str],
@@ -134,7 +120,7 @@ def _apply(
         for rows in model.batches(all_clean):
             tokens = all_corrupted[rows]
             _, clean = record(model, all_clean[rows], [*needs, *scales])
-            held = {name: partial(_overwrite, (), clean[name]) for name in scales}
+            held = {name: partial(overwrite, (), clean[name]) for name in scales}
             replay = Replay(model, tokens, {patch.layer for patch in patches})
             passes, last = Passes(model, tokens, clean), len(model.blocks) - 1
             outputs = [
@@ -166,111 +152,7 @@ def _apply(
     return table.assign(label_scale=by_scale / whole_gap) if whole_gap else table
 
 
-def _overwrite(where: tuple[Any, ...], values: Tensor, activation: Tensor) -> Tensor:
+def overwrite(where: tuple[Any, ...], values: Tensor, activation: Tensor) -> Tensor:
     activation = activation.clone()
     activation[:, *where] = values[:, *where]
     return activation
-
-
-def _copy_over(columns: dict[str, Any], layer: int, hook: str, where: tuple[Any, ...]) -> Patch:
-    return Patch(
-        {"layer": layer} | columns,
-        layer,
-        hook,
-        lambda passes: partial(_overwrite, where, passes.clean[hook]),
-    )
-
-
-def activation_patching(
-    model: Transformer,
-    clean: Pair | None = None,
-    corrupted: Pair | None = None,
-    *,
-    by: Literal["head", "layer", "position", "head-position"] = "head",
-    corrupt: Corruption = "labels",
-    prompts: int = PROMPTS,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """How much of the clean last prediction each patch restores: 0 for none, and 1 for all.
-
-    A corrupted prompt has another function's labels, or other inputs in its context. A patch shows
-    only the parts that carry what was corrupted.
-    """
-    points = model.task.points if clean is None else len(clean[0][0])
-    tokens = [({"position": i, "token": name}, i) for i, name in enumerate(token_names(points))]
-    heads, everywhere = all_sites(model, "head"), slice(None)
-    layers = all_sites(model, "attn") + all_sites(model, "mlp")
-    streams = enumerate(at_each_layer(model, "hook_resid_pre"))
-    kinds = {
-        "head": (
-            _copy_over({"head": s.head}, s.layer, s.hook, (everywhere, s.head)) for s in heads
-        ),
-        "layer": (_copy_over({"part": s.part}, s.layer, s.hook, (everywhere,)) for s in layers),
-        "position": (
-            _copy_over(at, layer, hook, (i,)) for layer, hook in streams for at, i in tokens
-        ),
-        "head-position": (
-            _copy_over({"head": s.head} | at, s.layer, s.hook, (i, s.head))
-            for s in heads
-            for at, i in tokens
-        ),
-    }
-    patches = list(look_up("kind of patching", by, kinds))
-    if by.startswith("head"):
-        require_heads(model)
-    pairs = _token_pairs(model, clean, corrupted, corrupt, prompts, seed)
-    return _apply(model, patches, {patch.hook for patch in patches}, pairs)
-
-
-def _along_path(sender: Site, receiver: Site, hook: str, passes: Passes) -> Edit:
-    return partial(_overwrite, (slice(None), receiver.head), passes.direct_from(sender)[hook])
-
-
-def path_patching(
-    model: Transformer,
-    clean: Pair | None = None,
-    corrupted: Pair | None = None,
-    *,
-    senders: str | list[str] | None = None,
-    receivers: str | list[str] | None = None,
-    corrupt: Corruption = "inputs",
-    prompts: int = PROMPTS,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """As activation patching, along the direct path from a head to a later head's Q, K or V.
-
-    By default the context's inputs are corrupted, since queries and keys mostly carry those.
-    """
-    require_heads(model)
-    ends = [
-        all_sites(model, "head") if s is None else parse_sites(model, s)
-        for s in (senders, receivers)
-    ]
-    if any(site.part != "head" for sites in ends for site in sites):
-        raise UserError("Paths run between heads, such as L0H1 and L1H2.")
-    patches = [
-        Patch(
-            {
-                "from_layer": s.layer,
-                "from_head": s.head,
-                "layer": r.layer,
-                "head": r.head,
-                "kind": kind,
-            },
-            r.layer,
-            _input_hook(r.layer, kind),
-            partial(_along_path, s, r, _input_hook(r.layer, kind)),
-        )
-        for kind, s, r in product("QKV", ends[0], ends[1])
-        if s.layer < r.layer
-    ]
-    if not patches:
-        raise NotApplicable(
-            "There is no path: a sender must lie in an earlier layer than a receiver."
-        )
-    if len(patches) > MAX_PATHS:
-        raise UserError(
-            f"{len(patches):,} paths are over the limit of {MAX_PATHS:,}. Name the receivers."
-        )
-    pairs = _token_pairs(model, clean, corrupted, corrupt, prompts, seed)
-    return _apply(model, patches, {site.hook for site in ends[0]}, pairs)

@@ -1,10 +1,11 @@
 """Scores of attention patterns, for any transformer: the small ones and language models."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch.nn.functional import pad
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import ANY, SHARE, Range
 from mechicl.hooks import hooked
+from mechicl.report.figures import heatmaps
+from mechicl.report.tables import cell_text as number
 
 Pattern: TypeAlias = Float[Tensor, "batch head query key"]
 KeyMask: TypeAlias = Bool[Tensor, "#batch query key"]
@@ -34,7 +37,7 @@ def successors(keys: KeyMask) -> KeyMask:
     return pad(keys[..., :-1], (1, 0))
 
 
-def previous_token(length: int) -> KeyMask:
+def one_back(length: int) -> KeyMask:
     return torch.ones(length - 1, dtype=torch.bool).diag(-1)[None]
 
 
@@ -44,7 +47,7 @@ def attention_to(keys: KeyMask, queries: Bool[Tensor, "#batch query"] | None = N
     return lambda pattern: ((pattern * keys[:, None].to(pattern.device)).sum(-1), counted)
 
 
-def entropy(pattern: Pattern) -> tuple[Tensor, Tensor]:
+def entropy_of(pattern: Pattern) -> tuple[Tensor, Tensor]:
     return torch.special.entr(pattern).sum(-1), torch.ones(1, pattern.shape[2], dtype=torch.bool)
 
 
@@ -82,3 +85,29 @@ def head_table(scores: Estimate, within: Range = ANY) -> pd.DataFrame:
     """A row for each head, from an estimate of shape [layer, head]."""
     heads = pd.MultiIndex.from_product(map(range, scores.draws.shape[1:]), names=["layer", "head"])
     return heads.to_frame(index=False).assign(**scores.columns("score", within=within))
+
+
+def head_names(table: pd.DataFrame, prefix: str = "") -> pd.Series:
+    return "L" + table[f"{prefix}layer"].astype(str) + "H" + table[f"{prefix}head"].astype(str)
+
+
+def head_grid(table: pd.DataFrame) -> list[go.Figure]:
+    return heatmaps(table, "head", "layer", "score")
+
+
+def head_findings(table: pd.DataFrame) -> Iterator[str]:
+    top = table.nlargest(5, "score")
+    scores = ", ".join(
+        f"{name} {number(s)}" for name, s in zip(head_names(top), top["score"], strict=True)
+    )
+    yield f"The highest scores: {scores}." + (
+        f" Chance is {number(top['chance'].iloc[0])}." if "chance" in top else ""
+    )
+
+
+def between_heads(value: str) -> Callable[[pd.DataFrame], list[go.Figure]]:
+    def draw(table: pd.DataFrame) -> list[go.Figure]:
+        named = table.assign(sender=head_names(table, "from_"), receiver=head_names(table))
+        return heatmaps(named, "sender", "receiver", value, "kind")
+
+    return draw

@@ -11,7 +11,7 @@ import torch
 from mechicl.errors import UserError
 from mechicl.files import write_atomically
 from mechicl.model import Transformer
-from mechicl.probes.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
+from mechicl.probes.causal.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
 from mechicl.report import Page, Section, dots
 from mechicl.report.figures import LOG_FLOOR
 from mechicl.report.page import Document, about_task, provenance

@@ -1,4 +1,4 @@
-"""What ablations do to a model's error."""
+"""The errors of many ablations of one model, on the same prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,9 @@ from torch import Tensor
 from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.scoring import score, summarise
-from mechicl.hooks import PROMPTS, Ablator, Intervention, Mode, all_sites, require_heads
-from mechicl.model import Transformer
-from mechicl.model.tokens import TokenKind
+from mechicl.hooks import Ablator, Intervention
 from mechicl.predictor import Inputs, Labels, at_each_query
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks import Prompts
 
 
 @dataclass(frozen=True)
@@ -52,23 +50,3 @@ def measure_effects(
 
     errors = summarise(score(panel, test, prompts, seed), test)
     return Effects(errors[0], errors[1], errors[2:])
-
-
-def head_ablation(
-    model: Transformer,
-    *,
-    mode: Mode = "mean",
-    tokens: TokenKind = "all",
-    prompts: int = PROMPTS,
-    seed: int = 0,
-    task: Task | None = None,
-) -> pd.DataFrame:
-    """The rise in error when each head alone is replaced."""
-    require_heads(model)
-    heads = all_sites(model, "head")
-    interventions = [Intervention((head,), mode, tokens) for head in heads]
-    effects = measure_effects(
-        Ablator(model, seed=seed), interventions, Test("", task or model.task), prompts, seed
-    )
-    places = pd.DataFrame({"layer": [s.layer for s in heads], "head": [s.head for s in heads]})
-    return places.join(effects.table().rename(columns={"increase": "score"}))

@@ -28,9 +28,9 @@ from mechicl.hooks import (
 )
 from mechicl.model import Transformer
 from mechicl.model.tokens import TokenKind
-from mechicl.probes.ablation import Effects, measure_effects
-from mechicl.probes.circuits import with_clear_pattern, with_controls
-from mechicl.probes.heads import prefix_matching
+from mechicl.probes.attention.prefix_matching import prefix_matching
+from mechicl.probes.causal.controls import with_clear_pattern, with_controls
+from mechicl.probes.causal.effects import Effects, measure_effects
 from mechicl.progress import Progress
 from mechicl.values import Value
 

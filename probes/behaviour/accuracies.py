@@ -4,6 +4,7 @@ from math import log, sqrt
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
@@ -38,3 +39,23 @@ def best_share_columns(
         best, luck = best[:, lengths].mean(1), luck[lengths].mean()
     columns = Estimate(best).columns(name, prefix, SHARE)
     return columns | {f"{prefix}low": np.maximum(columns[f"{prefix}low"] - luck.numpy(), 0)}
+
+
+def _later_half(lengths: int) -> slice:
+    return slice(lengths // 2, None)
+
+
+def by_length(credit: Tensor, **columns: object) -> pd.DataFrame:
+    """`credit` is [prompt, k], or [prompt, mapping, k] to take the best mapping at each k.
+
+    `late` is the mean over the later half of the prompt.
+    """
+    lengths = credit.shape[-1]
+    credit = credit.reshape(len(credit), -1, lengths)
+    accuracy = best_share_columns(credit, None, "accuracy")
+    late = best_share_columns(credit, _later_half(lengths), "late", "late_")
+    return pd.DataFrame(columns | {"k": np.arange(lengths)} | accuracy | late)
+
+
+def late_rows(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["k"] >= (table["k"].max() + 1) // 2]

@@ -1,0 +1,1 @@
+"""Where do the heads look, and what do they pass on?"""

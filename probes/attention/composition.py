@@ -1,0 +1,46 @@
+"""Which heads can read what an earlier head writes?"""
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.errors import NotApplicable, UserError
+from mechicl.hooks import measurement, require_heads
+from mechicl.model import Transformer
+
+
+@measurement
+def composition(model: Transformer) -> pd.DataFrame:
+    """How much of each head's output a later head's queries, keys or values read (Elhage et al.).
+
+    LayerNorm's centring and gain are folded into the reading head. Chance is for random matrices.
+    """
+    require_heads(model)
+    if model.cfg.n_layers < 2:
+        raise NotApplicable("Composition needs at least two layers.")
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError(f"{model.name} has weights that are not finite.")
+
+    def folded(weights: Tensor) -> Tensor:
+        if not model.architecture.layer_norm:
+            return weights.cpu().double()
+        gains = torch.stack([block.get_parameter("ln1.w") for block in model.blocks])
+        weights = (weights * gains[:, None, :, None]).cpu().double()
+        return weights - weights.mean(2, keepdim=True)
+
+    def unit_gram(matrices: Tensor) -> Tensor:
+        norms = matrices.square().sum((2, 3), keepdim=True).clamp(min=1e-300)
+        return (matrices @ matrices.mT / norms).flatten(2)
+
+    qk, ov = folded(model.W_Q) @ folded(model.W_K).mT, folded(model.W_V) @ model.W_O.cpu().double()
+    written, tables = unit_gram(ov.mT), []
+    for kind, reader in {"Q": qk, "K": qk.mT, "V": ov}.items():
+        # |AB|² is the inner product of AᵀA and BBᵀ.
+        scores = torch.einsum("abx,cdx->abcd", written, unit_gram(reader)).clamp(min=0).sqrt()
+        names = ["from_layer", "from_head", "layer", "head"]
+        pairs = pd.MultiIndex.from_product(map(range, scores.shape), names=names).to_frame(
+            index=False
+        )
+        tables.append(pairs.assign(kind=kind, score=scores.flatten().numpy()))
+    table = pd.concat(tables).query("from_layer < layer").reset_index(drop=True)
+    return table.assign(chance=model.cfg.d_model**-0.5)

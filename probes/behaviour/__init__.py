@@ -1,0 +1,1 @@
+"""What does the model do? These probes look only at its predictions."""

@@ -1,0 +1,84 @@
+"""What is the largest label that the model will predict?"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mechicl.hooks import measurement
+from mechicl.model import Transformer
+from mechicl.model.edits import is_hooked
+from mechicl.predictor import Predictor
+from mechicl.probes.behaviour.bank import largest_labels, run_of
+from mechicl.probes.behaviour.comparison import scalar_task
+from mechicl.probes.behaviour.responses import PROMPTS, SIDES, last_prediction, responses_of
+from mechicl.probes.representation.streams import DirectEffect
+from mechicl.report.tables import cell_text as number
+from mechicl.tasks import Task
+
+
+@measurement
+def boundary(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """B and α on each side, beside the largest label of training and LayerNorm's hard bound."""
+    responses = responses_of(
+        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
+    )
+    table = pd.DataFrame([response.row(seed) for response in responses])
+    if isinstance(subject, Transformer):
+        table["largest_trained"] = _largest_labels(subject)
+        table["layer_norm_bound"] = layer_norm_bounds(subject)
+    return table
+
+
+@measurement
+def boundary_values(model: Transformer) -> list[float]:
+    """B and -B, where they exist, from a few prompts and with no interval."""
+    responses = responses_of(partial(last_prediction, model), scalar_task(model, None), 16, 0)
+    bounds = [SIDES[response.side] * response.limits()[0] for response in responses]
+    return [float(bound) for bound in bounds if not bound.isnan()]
+
+
+def _largest_labels(model: Transformer) -> list[float]:
+    """On each side, among the last 100,000 training sequences."""
+    if not (model.origin and model.origin.step):
+        return [torch.nan] * 2
+    return largest_labels(run_of(model, None))
+
+
+@measurement
+def layer_norm_bounds(model: Transformer) -> list[float]:
+    """The size that no positive, and no negative, prediction can exceed."""
+    if not model.architecture.has_final_norm or model.architecture.normalise_labels:
+        return [torch.inf] * 2
+    if is_hooked(*model.ln_final.modules(), model.unembed):  # a hook can give any output
+        return [torch.inf] * 2
+    read_out = DirectEffect(model, model.embed.W_E.new_zeros(1, 1, model.task.dim), [])
+    reach, centre = model.cfg.d_model**0.5 * float(read_out.weight.norm()), float(read_out.bias)
+    return [reach + centre, reach - centre]
+
+
+def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
+    for row in table.to_dict("records"):
+        if np.isnan(row["B"]):
+            yield f"On the {row['side']} side, {row['verdict']}."
+            continue
+        plateau = (
+            f"α is {number(row['alpha'])}"
+            if np.isfinite(row["alpha"])
+            else "the plateau does not end"
+        )
+        sentence = (
+            f"On the {row['side']} side, B is {number(row['B'])} ({number(row['B_low'])} to "
+            f"{number(row['B_high'])}) and {plateau}."
+        )
+        if "largest_trained" in row:
+            sentence += (
+                " Labels in (the end of) training reached "
+                f"{number(row['largest_trained'])}, and the final "
+                f"LayerNorm allows {number(row['layer_norm_bound'])}."
+            )
+        yield sentence

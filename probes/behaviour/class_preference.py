@@ -1,0 +1,93 @@
+"""Which function class does a model of several assume?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mechicl.errors import NotApplicable
+from mechicl.evaluation.estimates import Estimate, RunningMean
+from mechicl.evaluation.intervals import POSITIVE
+from mechicl.evaluation.predictors import PredictorLike, estimator
+from mechicl.evaluation.suites import build_tests
+from mechicl.hooks import measurement
+from mechicl.predictor import Predictor
+from mechicl.probes.behaviour.comparison import (
+    class_estimators,
+    guess,
+    open_rivals,
+    ranking,
+    scalar_task,
+)
+from mechicl.tasks import Mixture, Task
+
+
+@measurement
+def class_preference(
+    subject: Predictor,
+    *,
+    rivals: Sequence[PredictorLike] = (),
+    tests: Sequence[str] = (
+        "linear",
+        "quadratic",
+        "square-root",
+        "cubic",
+        "linear-quadratic",
+        "sigmoid-net",
+    ),
+    task: Task | None = None,
+    prompts: int = 64,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Which single-class rival a model trained on a mixture follows, by context length.
+
+    `rivals` are best runs trained on one class each. By default they are the classes' estimators.
+    `gap` is the squared difference from the subject and `error` the rival's own, both normalised.
+    """
+    task = scalar_task(subject, task)
+    if rivals:
+        opened = open_rivals(rivals, task)
+    elif isinstance(task.function, Mixture):
+        members = {each.kind: class_estimators(each) for each in task.function.of}
+        if not all(members.values()):
+            raise NotApplicable("A class of this mixture has no estimator. Name the rivals.")
+        opened = {kind: estimator(names[0], task) for kind, names in members.items()}
+    else:
+        raise NotApplicable("This probe needs a model trained on a mixture, or named rivals.")
+    tables = []
+    for test in build_tests(tests, task):
+        means = RunningMean()
+        for block in test.blocks(prompts, seed):
+            theirs = torch.stack([guess(rival, block) for rival in opened.values()], dim=1)
+            against = torch.stack([guess(subject, block), block.ys[..., 0]], dim=1)
+            means.add((theirs[:, :, None] - against[:, None]).square() / test.task.error_scale)
+        result = means.result()
+        late = Estimate(result.draws[:, :, 0, int(0.75 * task.points) :].mean(-1))
+        closest = ranking(list(opened), late).set_index("candidate")["tied"]
+        for index, name in enumerate(opened):
+            columns = {"test": test.name, "rival": name, "k": np.arange(task.points)}
+            errors = {"error": result.draws[0, index, 1].numpy(), "closest_late": closest[name]}
+            tables.append(
+                pd.DataFrame(columns | result[index, 0].columns("gap", within=POSITIVE) | errors)
+            )
+    return pd.concat(tables, ignore_index=True)
+
+
+def preference_summary(table: pd.DataFrame) -> pd.DataFrame:
+    """For each test, over the last quarter of the prompt: the closest rivals, and the best one."""
+    rows = []
+    for test, late in table[table["k"] >= int(0.75 * (table["k"].max() + 1))].groupby(
+        "test", sort=False
+    ):
+        closest = " or ".join(late.loc[late["closest_late"], "rival"].unique())
+        rows.append((test, closest, late.groupby("rival")["error"].mean().idxmin()))
+    return pd.DataFrame(rows, columns=["test", "closest", "lowest_error"])
+
+
+def preference_findings(table: pd.DataFrame) -> Iterator[str]:
+    for row in preference_summary(table).itertuples():
+        yield (
+            f"On {row.test}, with a long context, the model is closest to {row.closest}. "
+            f"The lowest error is {row.lowest_error}'s."
+        )

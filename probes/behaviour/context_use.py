@@ -1,0 +1,70 @@
+"""Which parts of its context does a prediction depend on?"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.evaluation.estimates import Estimate, mean_of
+from mechicl.evaluation.intervals import POSITIVE
+from mechicl.hooks import PROMPTS, measurement
+from mechicl.predictor import Predictor
+from mechicl.probes.behaviour.bank import FACTORS
+from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.report.tables import cell_text as number
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import Prompts, Task
+from mechicl.tasks.regression.distributions import normal, uniform
+from mechicl.tasks.regression.suites import widenings
+
+
+@measurement
+def context_use(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """How far the last prediction moves when its context is reordered, cut short or nudged.
+
+    `change` is the mean squared move, relative to y². A nudge adds noise of a tenth of y's size.
+    """
+    task = scalar_task(subject, task)
+    rng, count, tables = generator(Stream.RESAMPLE, seed), task.points - 1, []
+    for test, each in widenings(task, FACTORS[:2]).items():
+        drawn = each.prompts(prompts, seed)
+        in_order, power = torch.arange(count).expand(prompts, -1), drawn.ys.square().mean()
+        orders = {
+            "shuffled": uniform((prompts, count), rng).argsort(1),
+            "reversed": in_order.flip(1),
+            "sorted": drawn.xs[:, :-1, 0].argsort(1),
+        } | {f"only the last {n}": in_order[:, -n:] for n in (2, 3, 10) if n < count}
+        variants = {name: _reordered(drawn, order) for name, order in orders.items()}
+        noise = 0.1 * power.sqrt() * normal(drawn.ys.shape, rng)
+        for name, start in (("first", 0), ("middle", count // 2 - 1), ("last", count - 3)):
+            ys = drawn.ys.clone()
+            ys[:, start : start + 3] += noise[:, :3]
+            variants[f"{name} 3 labels nudged"] = Prompts(drawn.xs, ys, ys)
+        last = torch.stack([guess(subject, one)[:, -1] for one in (drawn, *variants.values())], 1)
+        # Both parts of the ratio vary with the prompts.
+        squares = torch.cat([drawn.ys.square().mean(1), (last[:, 1:] - last[:, :1]).square()], 1)
+        means = mean_of(squares).draws
+        change = Estimate(means[:, 1:] / means[:, :1]).columns("change", within=POSITIVE)
+        tables.append(pd.DataFrame({"test": test, "context": list(variants)} | change))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _reordered(prompts: Prompts, order: Tensor) -> Prompts:
+    with_query = torch.nn.functional.pad(order, (0, 1), value=prompts.xs.shape[1] - 1)[..., None]
+    xs, ys = (values.take_along_dim(with_query, dim=1) for values in (prompts.xs, prompts.ys))
+    return Prompts(xs, ys, ys)
+
+
+def context_findings(table: pd.DataFrame) -> Iterator[str]:
+    change = table.drop_duplicates("context").set_index("context")["change"].map(number)
+    yield (
+        f"Relative to y², shuffling the context moves the prediction by {change['shuffled']}, and "
+        f"keeping only its last 3 points by {change['only the last 3']}."
+    )
+    yield (
+        f"Nudging the first 3 labels moves it by {change['first 3 labels nudged']}, and the "
+        f"last 3 by {change['last 3 labels nudged']}."
+    )

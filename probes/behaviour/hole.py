@@ -1,0 +1,69 @@
+"""Are functions that training left out mistaken for those that it covered?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.errors import NotApplicable
+from mechicl.evaluation.estimates import mean_of
+from mechicl.hooks import PROMPTS, measurement
+from mechicl.predictor import Predictor
+from mechicl.probes.behaviour.bank import with_interval
+from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
+from mechicl.tasks.regression.distributions import normal
+
+
+@measurement
+def hole(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """Whether functions inside a held-out ball are predicted as if they lay on its edge.
+
+    A function is fitted to the later predictions. Its `pull` is 0 if it lies as far from the
+    centre as the true one, and 1 if it lies on the edge. Any bias gives some pull, so `excess`
+    subtracts the pull in the mirror-image ball, which training did cover.
+    """
+    task = scalar_task(subject, task)
+    ball, function = task.coefficients, task.function
+    if not (isinstance(ball, Holed) and isinstance(function, FeatureLinear)):
+        raise NotApplicable("This test needs a run with held-out coefficients, such as lines-hole.")
+    later, centre = slice(task.points // 2, None), torch.tensor(ball.centre)
+    if task.points - later.start < len(centre):
+        raise NotApplicable("This test needs at least twice as many points as coefficients.")
+    rng, xs, rows = generator(Stream.TEST, f"hole{seed}"), task.prompts(prompts, seed).xs, []
+    features = function.gain() * function.features(xs).double()
+
+    def pull(depth: float, direction: Tensor, side: int) -> Tensor:
+        ys = function.outputs(xs, {"w": side * (centre + depth * ball.radius * direction)})[
+            ..., None
+        ]
+        predicted = guess(subject, Prompts(xs, ys, ys))[:, later, None]
+        implied = torch.linalg.lstsq(features[:, later], predicted).solution[..., 0]
+        return ((implied - side * centre).norm(dim=1) / ball.radius - depth) / (1 - depth)
+
+    for depth in (0.0, 0.25, 0.5, 0.75):
+        direction = torch.nn.functional.normalize(normal((prompts, len(centre)), rng), dim=1)
+        inside = pull(depth, direction, 1)
+        row = {"radius": depth} | mean_of(inside).columns("pull")
+        if centre.norm() >= ball.radius:
+            row |= mean_of(inside - pull(depth, direction, -1)).columns("excess", "excess_")
+        else:  # a hole around the origin overlaps its mirror image, and has no control
+            row |= dict.fromkeys(("excess", "excess_low", "excess_high"), torch.nan)
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def hole_findings(table: pd.DataFrame) -> Iterator[str]:
+    row = table[table["radius"] == 0.5].iloc[0]
+    yield (
+        f"Halfway from the hole's centre, the pull towards its edge is "
+        f"{with_interval(row, 'pull')}, where 1 is all the way."
+    )
+    if np.isfinite(row["excess"]):
+        excess = with_interval(row, "excess", "excess_")
+        yield f"Beyond the pull where there is no hole, it is {excess}."

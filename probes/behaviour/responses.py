@@ -1,0 +1,111 @@
+"""Naim et al.'s boundary values: the largest label B that a model predicts, and its plateau α.
+
+Prompts are scaled until their largest label is each of a range of sizes, and the point that has
+it is made the query. That follows the paper, whose regimes depend on a prompt's largest value.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechicl.errors import UserError
+from mechicl.predictor import Inputs, Labels, Predictor
+from mechicl.probes.behaviour.comparison import guess
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import Prompts, Task
+
+PROMPTS, MAX_PROMPTS = 64, 4096
+REPLICATES = 500
+SIDES = {"positive": 1, "negative": -1}
+# In units of the labels' root mean square in training.
+LEVELS = torch.logspace(-0.3, 3, 56, dtype=torch.float64)
+# Median misses: from the label, to count as accurate; from B, to count as flat.
+ACCURATE, FLAT = 0.1, 0.25
+NO_BOUNDARY = "no boundary found"
+UNDEFINED = f"{NO_BOUNDARY}: predictions never follow the label"
+# Following the label takes this many sizes within FLAT of it, a factor of two. No constant does.
+_FOLLOWING_LEVELS = 6
+LastPrediction = Callable[[Inputs, Labels, float], Tensor]
+
+
+@dataclass(frozen=True)
+class Response:
+    """Predictions on one side, with their sign turned so that the label is positive."""
+
+    side: str
+    levels: Float[Tensor, " level"]
+    predictions: Float[Tensor, "prompt level"]
+
+    def verdict(self, medians: Float[Tensor, " level"]) -> str:
+        if medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max():
+            return NO_BOUNDARY
+        follows = ((medians / self.levels - 1).abs() <= FLAT).sum() >= _FOLLOWING_LEVELS
+        return "boundary" if follows else UNDEFINED
+
+    def limits(self, rows: Tensor | slice = slice(None)) -> Float[Tensor, " 2"]:
+        """B and α, which are NaN without a boundary. α is infinite if the plateau never ends."""
+        predictions = self.predictions[rows]
+        medians = predictions.median(0).values
+        bound, peak = medians.max(0)
+        if self.verdict(medians) != "boundary":
+            return torch.full((2,), torch.nan, dtype=torch.float64)
+        off = (predictions - bound).abs().median(0).values > FLAT * bound
+        off[: peak + 1] = False
+        return torch.stack([bound, (self.levels.where(off, torch.inf).min() - bound).clamp(min=0)])
+
+    def row(self, seed: int) -> dict[str, object]:
+        count = len(self.predictions)
+        resamples = torch.randint(
+            count, (REPLICATES, count), generator=generator(Stream.RESAMPLE, seed)
+        )
+        point, draws = self.limits(), torch.stack([self.limits(rows) for rows in resamples])
+        # α may be infinite, so its interval cannot be interpolated.
+        low, high = draws.nanquantile(draws.new_tensor([0.025, 0.975]), 0, interpolation="nearest")
+        found = not point.isnan().any()
+        row: dict[str, object] = {
+            "side": self.side,
+            "verdict": self.verdict(self.predictions.median(0).values),
+        }
+        for index, name in enumerate(("B", "alpha")):
+            values = {name: point, f"{name}_low": low, f"{name}_high": high}
+            row |= {key: float(each[index]) if found else torch.nan for key, each in values.items()}
+        return row
+
+    def table(self) -> pd.DataFrame:
+        sign, (bound, alpha) = SIDES[self.side], self.limits()
+        low, median, high = (sign * self.predictions).quantile(
+            self.levels.new_tensor([0.25, 0.5, 0.75]), 0
+        )
+        miss = (self.predictions / self.levels - 1).abs().median(0).values
+        regime = pd.Series("inaccurate", index=range(len(miss)))
+        regime[(self.levels >= (1 - FLAT) * bound).numpy()] = "flat"
+        regime[(self.levels >= bound + alpha).numpy()] = "chaotic"
+        regime[(miss <= ACCURATE).numpy()] = "accurate"
+        columns = {"label": sign * self.levels, "prediction": median, "low": low, "high": high}
+        return pd.DataFrame(
+            {"side": self.side} | {k: v.numpy() for k, v in columns.items()} | {"regime": regime}
+        )
+
+
+def responses_of(last: LastPrediction, task: Task, prompts: int, seed: int) -> Iterator[Response]:
+    if prompts > MAX_PROMPTS:
+        raise UserError(f"Boundary probes take at most {MAX_PROMPTS} prompts for each label size.")
+    drawn = task.prompts(prompts, seed)
+    query = drawn.ys.abs().argmax(1, keepdim=True)
+    order = (torch.arange(task.points)[None, :, None] == query).byte().argsort(dim=1, stable=True)
+    xs, ys = (values.take_along_dim(order, dim=1) for values in (drawn.xs, drawn.ys))
+    size = float(task.prompts(1024, stream=Stream.REFERENCE).ys.square().mean().sqrt())
+    for side, sign in SIDES.items():
+        typical = sign * size * ys / ys[:, -1:]
+        predictions = torch.stack([last(xs, typical, float(level)) for level in LEVELS], dim=1)
+        if not predictions.isfinite().all():
+            raise UserError("The model overflows on large labels, so it has no boundary to read.")
+        yield Response(side, size * LEVELS, sign * predictions.cpu().double())
+
+
+def last_prediction(subject: Predictor, xs: Inputs, ys: Labels, factor: float) -> Tensor:
+    return guess(subject, Prompts(xs, factor * ys, factor * ys))[:, -1]

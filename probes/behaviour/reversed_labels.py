@@ -1,0 +1,72 @@
+"""Can a language model learn a task whose labels are spelt backwards?"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Generator
+
+from mechicl.errors import UserError
+from mechicl.language import LanguageModel
+from mechicl.language.corpus import WORD_LISTS, reverse, word_pairs
+from mechicl.probes.behaviour.accuracies import by_length, late_rows
+from mechicl.probes.behaviour.few_shot import PROMPTS, answers, few_shot, prompt_generator
+
+
+def _choose(count: int, among: int, rng: Generator, what: str) -> list[int]:
+    if count > among:
+        raise UserError(
+            f"{what} has {among} distinct entries, and a prompt needs {count}. Lower examples."
+        )
+    return torch.randperm(among, generator=rng)[:count].tolist()
+
+
+def reversed_labels(
+    model: LanguageModel,
+    *,
+    words: str | Path | Sequence[str | Path] = WORD_LISTS,
+    examples: int = 20,
+    prompts: int = PROMPTS,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """With labels spelt backwards, how often the model gives the target reversed, or the query.
+
+    Accuracy is the paper's: the share of a word's tokens ranked first, with the true ones fed in.
+    `exact` needs all of them. The control is the same prompt with its labels spelt forwards.
+    """
+    sources = [words] if isinstance(words, str | Path) else words
+    lists, tables = {source: word_pairs(source) for source in sources}, []
+    for source, pairs in lists.items():
+        rng = prompt_generator("words", prompts, examples, seed)
+        drawn = [
+            [pairs[i] for i in _choose(examples + 1, len(pairs), rng, str(source))]
+            for _ in range(prompts)
+        ]
+        backwards = [
+            few_shot(
+                model,
+                [(q, reverse(a)) for q, a in shots],
+                [[reverse(a), reverse(q)] for q, a in shots],
+            )
+            for shots in drawn
+        ]
+        forwards = [few_shot(model, shots, [[a] for _, a in shots]) for shots in drawn]
+        top1 = torch.cat(
+            [answers(model, each, examples + 1)[0] for each in (backwards, forwards)], dim=-1
+        )
+        names = ("reversed target", "reversed query", "control: target, unreversed")
+        for name, shares in zip(names, top1.unbind(-1), strict=True):
+            table = by_length(shares, words=str(source), answer=name)
+            tables.append(table.assign(exact=(shares == 1).float().mean(0).numpy()))
+    return pd.concat(tables, ignore_index=True)
+
+
+def reversed_findings(table: pd.DataFrame) -> Iterator[str]:
+    for words, rows in late_rows(table).groupby("words", sort=False):
+        means = rows.groupby("answer", sort=False)["accuracy"].mean()
+        yield (
+            f"{words}, over the later half of the prompt: "
+            + "; ".join(f"{a} {v:.2f}" for a, v in means.items())
+            + "."
+        )

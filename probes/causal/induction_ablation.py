@@ -1,0 +1,56 @@
+"""Does a language model need its induction heads to retrieve?"""
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.errors import NotApplicable, UserError
+from mechicl.hooks import Intervention, Site, edits_for, hooked
+from mechicl.language import LanguageModel
+from mechicl.probes.attention.language import PROMPTS, prefix_matching
+from mechicl.probes.behaviour.accuracies import difference_columns
+from mechicl.probes.behaviour.synthetic_words import (
+    CLASSES,
+    commonest_label_correct,
+    synthetic_correct,
+    synthetic_scripts,
+)
+from mechicl.probes.causal.controls import with_clear_pattern, with_controls
+
+
+def induction_ablation(
+    model: LanguageModel, *, examples: int = 20, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """Retrieval accuracy with the induction heads zeroed, and with as many others of their layers.
+
+    Only queries that have occurred before count. The interval is that of the paired change, over
+    prompts, for the heads that were drawn.
+    """
+    if examples < CLASSES:
+        raise UserError(f"examples must be at least {CLASSES}, so that a word recurs.")
+    model.require_hooks("attn.hook_z", "the outputs of single heads")
+    ranked = with_clear_pattern(prefix_matching(model, seed=seed + 1))
+    top, controls = with_controls(ranked, model.cfg.n_heads, seed)
+    if not top:
+        raise NotApplicable(f"No head of {model.name} matches prefixes clearly.")
+    scripts, classes = synthetic_scripts(model, True, examples, prompts, seed)
+
+    def accuracy(sites: tuple[Site, ...]) -> Tensor:
+        with hooked(model, edits_for(Intervention(sites, "zero"), {})):
+            return synthetic_correct(model, scripts, classes)[:, CLASSES:]
+
+    random = torch.stack([accuracy(sites) for sites in controls]).mean(0)
+    scores = torch.stack([accuracy(()), accuracy(top), random], dim=-1)
+    columns = {
+        "without": ["nothing", "induction heads", "random heads"],
+        "accuracy": scores.mean((0, 1)).numpy(),
+    }
+    table = pd.DataFrame(columns | difference_columns(scores - scores[..., :1], "change"))
+    table.loc[0, ["low", "high"]] = 0.0  # the intact model against itself
+    names = " ".join(map(str, top))
+    if spared := " ".join(str(site) for site in ranked if site not in top):
+        names += f" (not {spared}, to leave room for the control)"
+    commonest = float(commonest_label_correct(classes)[:, CLASSES:].mean())
+    return table.assign(
+        chance=1 / CLASSES, commonest_label=commonest, heads=["", names, f"{len(top)} in each draw"]
+    )

@@ -1,0 +1,77 @@
+"""Does the model have induction heads, and which heads feed them?"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from mechicl.evaluation import Test
+from mechicl.hooks import PROMPTS, Ablator, Intervention, head_site
+from mechicl.model import Transformer
+from mechicl.probes.attention.composition import composition
+from mechicl.probes.attention.copying import copying
+from mechicl.probes.attention.patterns import head_names
+from mechicl.probes.attention.prefix_matching import prefix_matching
+from mechicl.probes.attention.previous_token import previous_token
+from mechicl.probes.causal.controls import with_clear_pattern
+from mechicl.probes.causal.effects import measure_effects
+from mechicl.report.tables import cell_text as number
+from mechicl.tasks import Task
+
+
+def induction_heads(
+    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+) -> pd.DataFrame:
+    """Heads that match prefixes, copy what they attend to, and that the model needs.
+
+    Such heads stand in for each other, so need is judged by mean-ablating all of them together.
+    `fed_by` names the previous-token heads whose output a head's keys read more than by chance.
+    """
+    matching, copied, previous = (
+        probe(model, prompts=prompts, seed=seed, task=task)
+        for probe in (prefix_matching, copying, previous_token)
+    )
+    matching = matching.assign(copying=copied["score"])
+    candidates = with_clear_pattern(matching[copied["low"] > 0])
+    rows = []
+    if candidates:
+        feeders = set(with_clear_pattern(previous))
+        links = (
+            composition(model).query("kind == 'K' and score > chance")
+            if model.cfg.n_layers > 1
+            else None
+        )
+        groups = [tuple(candidates), *((site,) for site in candidates)]
+        test = Test("", task or model.task)
+        effects = measure_effects(
+            Ablator(model, seed=seed), list(map(Intervention, groups)), test, prompts, seed
+        ).table()
+        for index, site in enumerate(candidates if effects["low"][0] > 0 else [], 1):
+            own = f"layer == {site.layer} and head == {site.head}"
+            sources = (
+                []
+                if links is None
+                else map(head_site, *links.query(own)[["from_layer", "from_head"]].T.to_numpy())
+            )
+            rows.append(
+                matching.query(own).to_dict("records")[0]
+                | {"fed_by": " ".join(str(source) for source in sources if source in feeders)}
+                | {"error": effects["intact"][0], "error_without_it": effects["error"][index]}
+                | {"error_without_all": effects["error"][0]}
+            )
+    columns = ["layer", "head", "score", "chance", "copying", "fed_by", "error"]
+    return pd.DataFrame(rows, columns=[*columns, "error_without_it", "error_without_all"])
+
+
+def induction_findings(table: pd.DataFrame) -> Iterator[str]:
+    if table.empty:
+        yield "No induction head was found."
+        return
+    for name, row in zip(head_names(table), table.itertuples(), strict=True):
+        yield (
+            f"{name} is an induction head (prefix matching {number(row.score)}), fed by "
+            f"{row.fed_by or 'no previous-token head'}."
+        )
+    yield (
+        f"Mean-ablating all of these takes the error from {number(row.error)} "
+        f"to {number(row.error_without_all)}."
+    )

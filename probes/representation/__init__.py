@@ -1,0 +1,1 @@
+"""What does the residual stream hold, and which parts put it there?"""

@@ -1,0 +1,77 @@
+"""What can be read linearly from the stream, and from which block on?"""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from mechicl.evaluation.estimates import Estimate, RunningMean
+from mechicl.hooks import PROMPTS, batches
+from mechicl.model import Transformer
+from mechicl.probes.representation.streams import LinearFit, streams
+from mechicl.report.figures import curves
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import GaussianMixture, Mixture, Prompts, Task
+
+# Larger parameters, such as a network's weights, are not determined by a prompt.
+_LARGEST_LATENT = 64
+
+
+def _latents(task: Task, prompts: Prompts) -> dict[str, Float[Tensor, "batch n"]]:
+    function, parameters = task.base_function, prompts.parameters
+    latents = {"label": prompts.ys[:, -1]}
+    if isinstance(function, Mixture):
+        return latents | {"class": one_hot(parameters["class"], len(function.of)).float()}
+    if isinstance(function, GaussianMixture):
+        latents["component"] = one_hot(parameters["component"], len(function.input_means)).float()
+    return latents | {
+        name: values.reshape(len(values), -1)
+        for name, values in parameters.items()
+        if values.is_floating_point() and values[0].numel() <= _LARGEST_LATENT
+    }
+
+
+def linear_probes(
+    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+) -> pd.DataFrame:
+    """Held-out R² of the task's parameters, read linearly from the stream at the last input.
+
+    The control is the same probe, fitted to targets that were shuffled between prompts.
+    """
+    task, fit, rng = task or model.task, LinearFit(), generator(Stream.RESAMPLE, seed)
+    for block in task.blocks(32 * model.cfg.d_model, seed, Stream.REFERENCE):
+        tokens = model.to_tokens(block.xs, block.ys)
+        last = [streams(model, tokens[rows])[0][:, :, -1] for rows in model.batches(tokens)]
+        targets = torch.cat(list(_latents(task, block).values()), dim=1)
+        shuffled = targets[torch.randperm(len(targets), generator=rng)]
+        fit.add(torch.cat(last, dim=1), torch.cat([targets, shuffled], dim=1))
+    misses, moments = RunningMean(), RunningMean()
+    for drawn, tokens in batches(model, prompts, seed, task):
+        latents = _latents(task, drawn)
+        targets = torch.cat(list(latents.values()), dim=1)
+        predicted = fit(streams(model, tokens)[0][:, :, -1]).unflatten(-1, (2, -1))
+        misses.add((predicted - targets[:, None]).square().transpose(0, 1))
+        moments.add(torch.stack([targets, targets**2], dim=-1))
+    mean, square = moments.result().draws.unbind(-1)
+    widths = [values.shape[1] for values in latents.values()]
+    parts = zip(
+        latents,
+        misses.result().draws.split(widths, -1),
+        (square - mean**2).split(widths, -1),
+        strict=True,
+    )
+    tables = []
+    for name, missed, variance in parts:
+        r2 = Estimate(1 - missed.sum(-1) / variance.sum(-1)[:, None, None])
+        columns = {"target": name, "blocks": np.arange(missed.shape[1])} | r2[:, 0].columns("r2")
+        tables.append(pd.DataFrame(columns | {"shuffled": r2.draws[0, :, 1].numpy()}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def draw(table: pd.DataFrame) -> list[go.Figure]:
+    control = table.assign(r2=table["shuffled"], low=np.nan, fitted_to="shuffled targets")
+    both = pd.concat([table.assign(fitted_to="true targets"), control]).rename(columns={"r2": "R²"})
+    return curves(both, "blocks", "R²", "fitted_to", "target")
