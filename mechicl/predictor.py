@@ -19,6 +19,14 @@ class Predictor(Protocol):
         """Prediction i may depend on the pairs before i, and on x_i."""
 
 
+@runtime_checkable
+class AnswersQueries(Protocol):
+    """Optional: a quicker way than one call of `predict` for each context length."""
+
+    def predict_queries(self, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
+        """Prediction i at `queries[:, i]` in place of x_i."""
+
+
 def as_prompts(xs: Any, ys: Any) -> tuple[Inputs, Labels]:
     """Check a caller's tensors, arrays or lists, and return them as floating-point tensors."""
     xs, ys = torch.as_tensor(xs), torch.as_tensor(ys)
@@ -37,7 +45,7 @@ def as_prompts(xs: Any, ys: Any) -> tuple[Inputs, Labels]:
 
 def predict_queries(predictor: Predictor, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
     """Prediction i at `queries[:, i]` in place of x_i. No query enters a later context."""
-    if hasattr(predictor, "predict_queries"):
+    if isinstance(predictor, AnswersQueries):
         return predictor.predict_queries(xs, ys, queries)
     return at_each_query(predictor.predict, xs, ys, queries)
 

@@ -1,21 +1,74 @@
 """From the names and objects that users give, to predictors and the task to test them on."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 
-from mechicl.errors import UserError, unknown
+from mechicl.errors import NotApplicable, UserError, unknown
 from mechicl.estimators import Estimator
 from mechicl.files import user_path
+from mechicl.model import Origin
 from mechicl.predictor import Predictor
 from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
-from mechicl.tasks import Task
+from mechicl.tasks import Regression, Symbols, Task
+from mechicl.tasks.task import MAX_POINTS
 from mechicl.values import assign, naming, parse_settings
 
 PredictorLike: TypeAlias = Predictor | Run | str | Path
 Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, PredictorLike]
+
+
+# The optional parts of a Predictor.
+@runtime_checkable
+class Named(Protocol):
+    @property
+    def name(self) -> str:
+        """What tables call it."""
+
+
+@runtime_checkable
+class MadeForTask(Protocol):
+    @property
+    def task(self) -> Task:
+        """The task that it was trained on, which suites shift."""
+
+
+@runtime_checkable
+class Trained(Protocol):
+    @property
+    def origin(self) -> Origin | None:
+        """The run that it comes from."""
+
+
+@runtime_checkable
+class Limited(Protocol):
+    @property
+    def max_points(self) -> int:
+        """The longest prompt that it takes."""
+
+
+@dataclass(frozen=True)
+class About:
+    """A Predictor's optional parts, with defaults for those that it lacks."""
+
+    name: str
+    task: Task | None
+    origin: Origin | None
+    max_points: int
+
+
+def about(predictor: object) -> About:
+    task = predictor.task if isinstance(predictor, MadeForTask) else None
+    origin = predictor.origin if isinstance(predictor, Trained) else None
+    return About(
+        name_of(predictor),
+        task if isinstance(task, Task) else None,
+        origin if isinstance(origin, Origin) else None,
+        predictor.max_points if isinstance(predictor, Limited) else MAX_POINTS,
+    )
 
 
 def is_estimator_name(name: object) -> bool:
@@ -39,7 +92,9 @@ def estimator(
     assert issubclass(member, Estimator)
     if trained and member.follows_training and trained.dim == task.dim:
         task = trained
-    if tested and tested.labels != task.labels:
+    if isinstance(task.layout, Symbols):
+        raise NotApplicable(f"{kind} predicts numbers, and {task.name} is a task on symbols.")
+    if isinstance(task, Regression) and isinstance(tested, Regression):
         task = task.replace(labels=tested.labels)
     data = member.defaults_for(task)
     for key, value in parse_settings(filter(None, options.split(","))).items():
@@ -81,10 +136,9 @@ def name_of(predictor: Any) -> str:
         return naming(predictor.kind, **changed)
     if isinstance(predictor, str):
         return predictor
-    return str(getattr(predictor, "name", type(predictor).__name__))
+    return str(predictor.name) if isinstance(predictor, Named) else type(predictor).__name__
 
 
 def reference_task(opened: Mapping[str, Any]) -> Task | None:
     """The training task of the first predictor that has one."""
-    tasks = (getattr(predictor, "task", None) for predictor in opened.values())
-    return next((task for task in tasks if isinstance(task, Task)), None)
+    return next(filter(None, (about(predictor).task for predictor in opened.values())), None)
