@@ -18,9 +18,9 @@ from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate, mean_of
 from mechicl.evaluation.intervals import ANY, POSITIVE, SHARE, Range, median_interval
 from mechicl.evaluation.predictors import estimator
-from mechicl.evaluation.scoring import errors_by_prompt, panel_of
+from mechicl.evaluation.scoring import ERROR, measures_by_prompt, panel_of
 from mechicl.predictor import Predictor
-from mechicl.tasks import Task, named_task
+from mechicl.tasks import Task, later_half, named_task
 
 POOL, SAMPLES, SIZES = 100_000, 400, (16, 64, 256, 1280, 10_240)
 # The intervals' constants were chosen on the prompts of another seed.
@@ -29,12 +29,12 @@ SEED = 101
 
 def _errors(predictor: Predictor, task: Task) -> Tensor:
     """As [prompt, context length]."""
-    batches = errors_by_prompt(panel_of({"": predictor}), Test("", task), POOL, SEED)
-    return torch.cat([errors[:, 0] for errors in batches])
+    batches = measures_by_prompt(panel_of({"": predictor}), Test("", task), POOL, SEED)
+    return torch.cat([each[ERROR][:, 0] for each in batches])
 
 
 def _later(errors: Tensor) -> Tensor:
-    return errors[:, errors.shape[1] // 2 :].mean(1, keepdim=True)
+    return errors[:, later_half(errors.shape[1])].mean(1, keepdim=True)
 
 
 def _attention_to_the_last_label(model: mechicl.Transformer) -> Tensor:

@@ -14,7 +14,6 @@ from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import SET_UP
 from mechicl.model import Transformer
 from mechicl.store import Run
-from mechicl.tasks import Task
 from mechicl.training import RunSpec
 
 # A summary's columns, and their names beside those of each length.
@@ -32,7 +31,8 @@ class Bench:
     device: torch.device
 
     @property
-    def task(self) -> Task:
+    def task(self) -> Any:
+        """The first model's, which is of whatever kind the experiment trains on."""
         return next(iter(self.models.values()))[0].task
 
     def each(self, study: Callable[[Transformer], pd.DataFrame]) -> pd.DataFrame:

@@ -100,7 +100,7 @@ class Scale:
             base, changes, tuning = _OVERNIGHT[preset]
             size = {"task.points": 101} | changes | (tuning if self.recipe == "fast" else {})
             return self.runs(base, size | (settings or {}))
-        size = {"head_decay": 0} if task.has_word_labels else {"task.points": 31}
+        size = {"head_decay": 0} if task.y_dim > 1 else {"task.points": 31}
         return self.runs(preset, size | (settings or {}), seeds)
 
 

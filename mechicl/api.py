@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from mechicl.evaluation import Results, measure
+from mechicl.evaluation import Results
 from mechicl.progress import Progress
 from mechicl.store import Run, fit
-from mechicl.tasks import Affine, Task
 from mechicl.training import RunSpec, Trainer, make_spec
 
 REPORT = "report.html"
@@ -44,17 +43,9 @@ def train(
 def write_report(run: Run, device: str | torch.device = "cpu") -> Results:
     """Test a finished run beside its baselines, and write `report.html` in its folder."""
     # Training must work without the plotting libraries.
-    from mechicl.report.results import training_page, with_published_row
+    from mechicl.report.training import closing_tests, training_page
 
     model = run.model(device=device)
-    if _is_lines(model.task) and model.max_points >= 40:
-        results = measure([model, "least-squares", "zero"], "coefficient-shift")
-        results = with_published_row(results, model)
-    else:
-        results = measure(model, with_baselines=True)
+    results = closing_tests(run, model)
     training_page(run, model, results).save(run.folder / REPORT)
     return results
-
-
-def _is_lines(task: Task) -> bool:
-    return task.dim == 1 and isinstance(task.base_function, Affine) and not task.has_word_labels

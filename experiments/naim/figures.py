@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 
+from mechicl.evaluation.curve import prediction_curve
 from mechicl.evaluation.estimates import mean_of
 from mechicl.evaluation.intervals import ANY, POSITIVE, Range, median_interval
 from mechicl.experiments.claims import (
@@ -58,19 +59,11 @@ def _graphs(
     def graph(
         trained: Transformer, slope: float, intercept: float, inputs: Distribution | None
     ) -> pd.DataFrame:
-        contexts = (
-            trained.task.replace(inputs=inputs or trained.task.inputs)
-            .prompts(bench.scale.pick(4, 128, 256, 256))
-            .xs
-        )
-        grid = torch.linspace(float(contexts.min()), float(contexts.max()), 41)
-        xs = contexts[:, None].repeat(1, len(grid), 1, 1)
-        xs[:, :, -1, 0] = grid
-        xs = xs.flatten(0, 1)
-        predicted = trained.predict(xs, slope * xs + intercept)[:, -1, 0].unflatten(
-            0, (len(contexts), -1)
-        )
-        name = f"f(x) = {slope:g}x" + f" + {intercept:g}" * bool(intercept)
+        task = trained.task.replace(inputs=inputs) if inputs else trained.task
+        xs = task.prompts(bench.scale.pick(4, 128, 256, 256)).xs
+        grid = torch.linspace(float(xs.min()), float(xs.max()), 41)
+        predicted = prediction_curve(trained, xs, slope * xs + intercept, grid)
+        name = f"f(x) = {slope:g}x" + (f" + {intercept:g}" if intercept else "")
         columns = {"line": name, "x": grid.numpy(), "truth": (slope * grid + intercept).numpy()}
         return pd.DataFrame(columns | _mean_and_median(predicted, "prediction"))
 

@@ -69,7 +69,10 @@ def draw(table: pd.DataFrame, measure: str = "error") -> list[go.Figure]:
     means = over_seeds(table, "model", "sigma")
     means["panel"] = (pd.factorize(means["model"])[0] // 6).astype(str)
     figures = curves(means, "sigma", measure, "model", "panel", log_y=measure == "error")
-    return [figure.update_layout(title="", height=440) for figure in figures]
+    return [
+        figure.update_layout(title="", xaxis_title="σ of the coefficients", height=440)
+        for figure in figures
+    ]
 
 
 def rate(table: pd.DataFrame, name: str, sigma: int) -> Span:

@@ -14,7 +14,7 @@ from mechicl.experiments.claims import Claim, Premise, Verdict, all_of, below, e
 from mechicl.experiments.experiment import Bench, Experiment
 from mechicl.experiments.spans import span
 from mechicl.report import curves
-from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Prompts, ReluNet, Task
+from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Prompts, Regression, ReluNet
 from mechicl.tasks.catalog import CORNERS
 
 DELTAS = {"1/81": 1 / 81, "1/9": 1 / 9, "1": 1.0, "9": 9.0, "81": 81.0}
@@ -26,7 +26,7 @@ _DEVIATIONS = "The paper's target network was not seeded, so only trends can be 
 
 def _posterior(prior: GaussianMixture, delta: float) -> MixturePosterior:
     spread = prior.replace(mean_std=delta**0.5, weight_std=delta**0.5)
-    return MixturePosterior(task=Task(function=spread, dim=3, labels=Noisy()))
+    return MixturePosterior(task=Regression(function=spread, dim=3, labels=Noisy()))
 
 
 def _residuals(prior: GaussianMixture, prompts: Prompts) -> torch.Tensor:
@@ -35,7 +35,7 @@ def _residuals(prior: GaussianMixture, prompts: Prompts) -> torch.Tensor:
 
 
 def _selection(bench: Bench, prior: GaussianMixture, input_mean: float) -> pd.DataFrame:
-    target = Task(
+    target = Regression(
         function=Pool(of=ReluNet(), size=1), dim=3, points=128, inputs=Normal(mean=input_mean)
     )
     prompts, tables = target.prompts(bench.scale.prompts), []
@@ -94,7 +94,7 @@ def _one_risk_is_lowest(table: pd.DataFrame) -> Verdict:
 
 
 def _signs(bench: Bench) -> pd.DataFrame:
-    prompts = Task(function=ReluNet(), dim=3, points=128).prompts(bench.scale.prompts)
+    prompts = Regression(function=ReluNet(), dim=3, points=128).prompts(bench.scale.prompts)
     risks = _residuals(_BY_ERROR, prompts).cumsum(1)[:, [k - 1 for k in _LENGTHS[1:]]]
     alpha, beta = np.triu_indices(4, 1)
     tables = []

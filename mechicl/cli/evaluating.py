@@ -29,7 +29,9 @@ def evaluate(
     ] = None,
     task: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The task to shift. By default, the first run's."),
+        typer.Option(
+            metavar="NAME|FILE.csv", help="The task to shift. By default, the first run's."
+        ),
     ] = None,
     settings: Settings = None,
     baselines: Annotated[
@@ -43,7 +45,7 @@ def evaluate(
         typer.Option(
             "--summary/--by-length",
             help="A row for each test, or for each context length. JSON and CSV are by length, "
-            "except in Naim et al.'s suites.",
+            "except in a paper's own suites.",
         ),
     ] = None,
     prompts: PromptCount = 1280,
@@ -72,7 +74,7 @@ def evaluate(
         opened, suite or PROFILE, task=tested, prompts=prompts, seed=seed, with_baselines=baselines
     )
     if summary is None:
-        summary = not (as_json or as_csv) or "sigma" in results.summary
+        summary = not (as_json or as_csv) or bool(results.protocols)
     with page_first(out, lambda path: results_page(results).save(path)):
         if summary:
             show(results.summary, as_json, as_csv, side_by_side(results.summary))

@@ -22,14 +22,15 @@ def list_names(
     from mechicl.estimators import Estimator
     from mechicl.evaluation.suites import PROFILE, all_suites
     from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
-    from mechicl.tasks import TASKS, FunctionClass, named_task
+    from mechicl.tasks import TASKS, FunctionClass, Task, named_task
     from mechicl.training import PRESETS, RECIPES
     from mechicl.values import first_line
 
     tables = {
         "presets": {name: preset.summary for name, preset in PRESETS.items()},
         "recipes": {name: recipe.summary for name, recipe in RECIPES.items()},
-        "tasks": {name: named_task(name).describe() for name in TASKS},
+        "tasks": {name: named_task(name).describe() for name in TASKS}
+        | {name: first_line(member) for name, member in Task.kinds.items()},
         "functions": {name: first_line(member) for name, member in FunctionClass.kinds.items()},
         "estimators": {name: first_line(member) for name, member in Estimator.kinds.items()},
         "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in all_suites().items()},

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechicl.errors import UserError
 from mechicl.estimators.base import Estimator, Queries, moments, sum_before
 from mechicl.predictor import Inputs, Labels
-from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Task
+from mechicl.tasks import GaussianMixture, Noisy, Normal, Pool, Regression, Task, as_regression
 
 _MEMBERS_AT_ONCE = 1024
 
@@ -43,12 +43,12 @@ class PoolPosterior(Estimator):
     """
 
     follows_training: ClassVar[bool] = True
-    task: Task
+    task: Regression
     tolerance: PositiveFloat = 1e-3
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:
-        return {"task": task}
+        return {"task": as_regression(task, cls.kind)}
 
     def model_post_init(self, _: Any) -> None:
         if not isinstance(self.task.function, Pool) or self.task.has_word_labels:
@@ -98,11 +98,11 @@ class MixturePosterior(Estimator):
     """Lin and Lee's closed form for the best predictor under a Gaussian-mixture task."""
 
     follows_training: ClassVar[bool] = True
-    task: Task
+    task: Regression
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:
-        return {"task": task}
+        return {"task": as_regression(task, cls.kind)}
 
     def model_post_init(self, _: Any) -> None:
         task = self.task

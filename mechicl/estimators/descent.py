@@ -10,7 +10,7 @@ from mechicl.errors import UserError
 from mechicl.estimators.base import Estimator, Queries
 from mechicl.predictor import Inputs, Labels
 from mechicl.seeding import Stream, generator
-from mechicl.tasks import FeatureLinear, FunctionClass, Linear, Task
+from mechicl.tasks import Affine, FeatureLinear, FunctionClass, Linear, Regression, Task
 from mechicl.tasks.regression.distributions import uniform
 from mechicl.tasks.regression.functions import AnyFunction, Parameters
 
@@ -38,7 +38,7 @@ class GradientDescent(Estimator):
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:
-        return {"function": task.base_function}
+        return {"function": task.base_function if isinstance(task, Regression) else Affine()}
 
     @property
     def settings(self) -> Settings:

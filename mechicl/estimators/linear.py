@@ -19,6 +19,7 @@ from mechicl.tasks import (
     Noisy,
     Normal,
     Polynomial,
+    Regression,
     Task,
 )
 from mechicl.tasks.regression.functions import AnyFunction
@@ -40,6 +41,8 @@ class OnFeatures(Estimator):
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:
+        if not isinstance(task, Regression):  # nothing says that its labels are centred
+            return {"intercept": True}
         return {"intercept": isinstance(task.base_function, Affine | Polynomial)}
 
     def design(self, xs: Inputs) -> Tensor:
@@ -57,7 +60,9 @@ class Ridge(OnFeatures):
     def defaults_for(cls, task: Task) -> dict[str, Any]:
         """Under label noise, the penalty that makes it the best linear predictor."""
         settings = super().defaults_for(task)
-        if isinstance(task.labels, Noisy) and not issubclass(cls, LeastSquares):
+        if issubclass(cls, LeastSquares) or not isinstance(task, Regression):
+            return settings
+        if isinstance(task.labels, Noisy):
             settings["penalty"] = task.labels.std**2 / _weight_power(task)
         return settings
 
@@ -69,7 +74,7 @@ class Ridge(OnFeatures):
         return prefix_predictions(self.design(xs), ys, self.design(queries), rounding, self.penalty)
 
 
-def _weight_power(task: Task) -> float:
+def _weight_power(task: Regression) -> float:
     """The mean square of a weight, with the class's gain. It is 1 in a class that has none."""
     function, prior = task.base_function, task.coefficients
     if not isinstance(function, FeatureLinear):

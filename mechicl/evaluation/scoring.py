@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import torch
+from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
@@ -11,29 +12,45 @@ from mechicl.errors import UserError
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.hardware import full_precision
 from mechicl.predictor import Labels, Predictor, predict_queries
-from mechicl.tasks import Prompts
+from mechicl.tasks import Objective, Prompts, SquaredError
 from mechicl.tasks.shifts import Test
 
 Panel: TypeAlias = Callable[[Prompts], Float[Tensor, "predictor batch point y_dim"]]
+ERROR = "error"
+_SQUARED = SquaredError()
 
 
-def errors_by_prompt(
+def measures_by_prompt(
     panel: Panel, test: Test, count: int, seed: int
-) -> Iterator[Float[Tensor, "prompt predictor point"]]:
-    """Normalised squared errors, a batch at a time. Prompts that share a function count as one."""
+) -> Iterator[dict[str, Float[Tensor, "prompt predictor point"]]]:
+    """A batch at a time: the normalised loss as `ERROR`, and the objective's other metrics.
+
+    Prompts that share a function count as one.
+    """
+    objective = test.task.objective
     for prompts in test.blocks(count, seed):
         with torch.no_grad(), full_precision():
             predicted = panel(prompts).cpu().double()
-        errors = (predicted - prompts.targets).square().mean(-1)
-        errors /= test.task.error_scale * test.label_scale**2
-        yield errors.transpose(0, 1).unflatten(0, (-1, test.group)).mean(1)
+        losses = objective.loss(predicted, prompts.targets)
+        if losses.shape != predicted.shape[:-1] or (losses < -1e-6).any():
+            raise UserError(
+                f"{type(objective).__name__}.loss must give one number for each point, and none "
+                "below 0."
+            )
+        measures = {ERROR: losses / (test.task.error_scale * test.label_scale**2)}
+        measures |= objective.metrics(predicted, prompts.targets)
+        pattern = "predictor (prompt group) point -> prompt predictor point"
+        yield {
+            name: reduce(values, pattern, "mean", group=test.group)
+            for name, values in measures.items()
+        }
 
 
 def score(panel: Panel, test: Test, count: int, seed: int) -> Estimate:
-    """Normalised squared error, as [predictor, context length]."""
+    """The normalised loss, as [predictor, context length]."""
     mean = RunningMean()
-    for errors in errors_by_prompt(panel, test, count, seed):
-        mean.add(errors)
+    for measures in measures_by_prompt(panel, test, count, seed):
+        mean.add(measures[ERROR])
     return mean.result()
 
 
@@ -41,27 +58,33 @@ def summarise(errors: Estimate, test: Test) -> Estimate:
     return Estimate(errors.draws[..., test.first :].mean(-1))
 
 
-def panel_of(predictors: Mapping[str, Predictor]) -> Panel:
-    return lambda prompts: torch.stack([predictions(*item, prompts) for item in predictors.items()])
+def panel_of(predictors: Mapping[str, Predictor], objective: Objective = _SQUARED) -> Panel:
+    return lambda prompts: torch.stack(
+        [predictions(name, each, prompts, objective) for name, each in predictors.items()]
+    )
 
 
-def predictions(name: str, predictor: Predictor, prompts: Prompts) -> Labels:
+def predictions(
+    name: str, predictor: Predictor, prompts: Prompts, objective: Objective = _SQUARED
+) -> Labels:
+    """A predictor's answers, on the CPU in float64, if they can be scored."""
     # Copies, so that a predictor which works in place cannot change the others' prompts.
     xs, ys = prompts.xs.clone(), prompts.ys.clone()
     if prompts.queries is None:
         result = torch.as_tensor(predictor.predict(xs, ys))
     else:
         result = predict_queries(predictor, xs, ys, prompts.queries.clone())
-    if result.shape != prompts.ys.shape:
+    result, shape = result.detach().cpu().double(), objective.trivial(prompts.ys).shape
+    if result.shape != shape:
         raise UserError(
-            f"{name} must predict in the labels' shape, {list(prompts.ys.shape)}, "
+            f"{name} must predict in the labels' shape, {list(shape)}, "
             f"and it returned {list(result.shape)}."
         )
-    if not result.isfinite().all():
-        point = int((~result.isfinite()).nonzero()[0, 1])
+    is_flawed, problem = objective.flaw(result)
+    for prompt, point in is_flawed.nonzero()[:1].tolist():
         raise UserError(
-            f"{name} gives a prediction that is not finite after {point} examples, on labels up "
-            f"to {prompts.ys.abs().max():.3g} in size. It overflows or diverges there, so it "
-            "has no score."
+            f"{name} gives a prediction that {problem} after {point} examples, on labels up to "
+            f"{prompts.ys[prompt].abs().max():.3g} in size, so it has no score. If it is sound on "
+            "other prompts, it overflows or diverges on these."
         )
-    return result.detach().cpu().double()
+    return result

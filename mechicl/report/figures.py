@@ -29,7 +29,7 @@ TEMPLATE = go.layout.Template(
         "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
     }
 )
-_AXIS_TITLES = {"k": "examples in context", "sigma": "σ of the coefficients"}
+_AXIS_TITLES = {"k": "examples in context"}
 
 
 def text(label: object) -> str:

@@ -19,7 +19,6 @@ from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
 from mechicl.training import RECIPES
-from mechicl.values import first_line
 
 TEMPLATES = Environment(
     loader=PackageLoader("mechicl.report", "assets"), autoescape=True, trim_blocks=True
@@ -65,12 +64,9 @@ class Page(Document):
 
 
 def about_task(task: Task) -> str:
-    formula = first_line(type(task.base_function)).replace("`", "")
     scale = "" if task.error_scale == 1 else f", divided by {task.error_scale:.4g}"
-    return (
-        f"The task is {task.describe()}. Its function: {formula or 'not described.'} "
-        f"Errors on it are mean squared errors{scale}, with 95% intervals."
-    )
+    errors = f"Errors on it are the mean {task.objective.name}{scale}, with 95% intervals."
+    return " ".join(filter(None, [f"The task is {task.describe()}.", task.explain(), errors]))
 
 
 def provenance(predictors: Iterable[object]) -> dict[str, dict[str, Any]]:

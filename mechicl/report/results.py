@@ -1,26 +1,19 @@
-"""The pages of `mechicl eval` and `mechicl train`."""
+"""The page of `mechicl eval`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-import torch
 
 from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
-from mechicl.evaluation.results import ROUNDING
-from mechicl.evaluation.suites import all_suites
-from mechicl.model import Architecture, Transformer
+from mechicl.evaluation.tables import ROUNDING
 from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section, about_task, provenance
 from mechicl.report.tables import cell_text, interval_text
-from mechicl.store import Run
-from mechicl.tasks import Task
-from mechicl.tasks.regression.naim import TABLE_2
 from mechicl.values import flatten
 
-PUBLISHED = "published (Naim et al.)"
+PUBLISHED = "published"
 _LISTED = 5
 # A few prompts carry the mean if the worst hundredth of them hold this share of the error.
 _CARRIED = 0.25
@@ -61,22 +54,26 @@ def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
 def _suite_sections(results: Results) -> list[Section]:
     sections = []
     for suite, rows in results.by_length.groupby("suite", sort=False):
-        if "sigma" in rows and rows["sigma"].notna().all():
-            by_sigma = results.summary[results.summary["suite"] == suite]
-            # The paper prints one decimal, so its zeros have no place on a log scale.
-            by_sigma = by_sigma[(by_sigma["predictor"] != PUBLISHED) | (by_sigma["error"] > 0)]
-            figures = curves(by_sigma, "sigma", "error", "predictor", log_y=True)
-            caption = "Squared error from the third point on, for lines with N(0, σ²) coefficients."
+        if protocol := results.protocols.get(suite):
+            levels = results.summary[results.summary["suite"] == suite]
+            # A paper prints few decimals, so its zeros have no place on a log scale.
+            levels = levels[~levels["predictor"].str.startswith(PUBLISHED) | (levels["error"] > 0)]
+            levels = levels.rename(columns={protocol.axis: protocol.axis_title})
+            figures = curves(levels, protocol.axis_title, "error", "predictor", log_y=True)
+            caption = protocol.caption
         else:
             figures = curves(rows, "k", "error", "predictor", "test", log_y=True)
-            caption = "Normalised squared error against the number of examples. Lower is better."
+            caption = (
+                f"Normalised {results.task.objective.name} against the number of examples. Lower "
+                "is better."
+            )
             for figure, (_, panel) in zip(figures, rows.groupby("test", sort=False), strict=True):
                 if panel["untrained"].any():
                     start, end = panel.loc[panel["untrained"], "k"].agg(["min", "max"])
                     figure.add_vrect(start, end, fillcolor="#999999", opacity=0.15, line_width=0)
             if rows["untrained"].any():
                 caption += " Grey marks positions or dimensions that a model was not trained on."
-        known = all_suites()
+        known = results.task.suites
         title = f"{suite}: {known[suite].summary}" if suite in known else str(suite)
         sections.append(Section(title, f"{caption} {_READING}", figures))
     return sections
@@ -91,8 +88,8 @@ def _summary_section(results: Results) -> Section:
         )
     if results.summary["untrained"].any():
         caption += " An untrained test has positions or dimensions that a model never trained on."
-    if "sigma" in results.summary:
-        caption += " Rows with a σ follow Naim et al., and count from the third point on."
+    for suite, protocol in results.protocols.items():
+        caption += f" The rows of {suite} follow {protocol.paper} instead. {protocol.caption}"
     if "seeds" in results.summary:
         caption += " Over seeds, ± is the standard deviation."
     return Section("Summary", caption, table=side_by_side(results.summary))
@@ -119,7 +116,8 @@ def findings(results: Results) -> Iterator[str]:
         if len(rows) > 1:
             worst = rows.sort_values("relative", ascending=False).drop_duplicates("test")[:_LISTED]
             shares = "; ".join(f"{r.test} ({r.relative:.0%})" for r in worst.itertuples())
-            sentence += f" As a share of the error of predicting 0, its worst are {shares}."
+            trivial = results.task.objective.trivial_name
+            sentence += f" As a share of the error of {trivial}, its worst are {shares}."
         yield sentence
 
 
@@ -129,9 +127,11 @@ def _footer(results: Results) -> dict[str, dict[str, Any]]:
         for name, each in {**results.predictors, **results.estimators}.items()
         if isinstance(each, Estimator)
     }
-    fixed = "sigma" in results.summary and results.summary["sigma"].notna().all()
-    tested = {"prompts": "Naim et al.'s"} if fixed else dict(results.options)
-    tested |= {} if fixed else flatten({"task": results.task.dump()})
+    tested: dict[str, Any] = {
+        name: f"the prompts of {each.paper}" for name, each in results.protocols.items()
+    }
+    if not results.summary["suite"].isin(list(tested)).all():
+        tested |= dict(results.options) | flatten({"task": results.task.dump()})
     return {"tests": tested} | provenance(results.predictors.values()) | estimators
 
 
@@ -139,50 +139,3 @@ def results_page(results: Results) -> Page:
     """The page of `mechicl eval`, from what `mechicl.measure` returns."""
     sections = [_summary_section(results), *_suite_sections(results)]
     return Page("Out-of-distribution tests", list(findings(results)), sections, _footer(results))
-
-
-def with_published_row(results: Results, model: Transformer) -> Results:
-    """Add Table 2's row, if the paper trained this architecture on this task."""
-    shape = model.architecture
-    size = (shape.layers, shape.heads, shape.width)
-    plain = shape == Architecture(layers=shape.layers, heads=shape.heads, width=shape.width)
-    if not (plain and size in TABLE_2 and model.task == Task()):
-        return results
-    ours = results.summary[results.summary["predictor"] == model.name]
-    theirs = ours[["suite", "test", "sigma"]].assign(
-        predictor=PUBLISHED, error=TABLE_2[size], untrained=False
-    )
-    summary = pd.concat([results.summary, theirs], ignore_index=True)
-    return replace(results, summary=summary)
-
-
-def line_predictions(model: Transformer, slope: float, reach: float = 3.0) -> pd.DataFrame:
-    """The model's curve after a full context of points from f(x) = slope·x."""
-    context = model.task.prompts(1).xs
-    grid = torch.linspace(-reach, reach, 121)
-    xs = context.repeat(len(grid), 1, 1)
-    xs[:, -1, 0] = grid
-    predicted = model.predict(xs, slope * xs)[:, -1, 0]
-    series = {model.name: predicted, f"f(x) = {slope:g}x": slope * grid}
-    return pd.concat(pd.DataFrame({"x": grid, "y": y, "curve": name}) for name, y in series.items())
-
-
-def training_page(run: Run, model: Transformer, results: Results) -> Page:
-    metrics = run.metrics.rename(
-        columns={"loss": "mean squared error", "late_error": "later half, relative to predicting 0"}
-    )
-    losses = metrics.melt("step", metrics.columns[1:3], "measure", "loss")
-    caption = (
-        "Error on fresh training prompts. The mean over all positions levels off, since the first "
-        "labels cannot be predicted. A curriculum makes the task harder as it goes."
-    )
-    sections = [Section("Training", caption, curves(losses, "step", "loss", "measure", log_y=True))]
-    sections += [_summary_section(results), *_suite_sections(results)]
-    if "sigma" in results.summary:
-        caption = (
-            "The prediction at each x, after a context of points from the line. Where the curve "
-            "flattens, the model has met the largest label that it will predict."
-        )
-        figures = curves(line_predictions(model, 10), "x", "y", "curve")
-        sections.append(Section("Predictions for f(x) = 10x", caption, figures))
-    return Page(f"Training report: {run.name}", list(findings(results)), sections, _footer(results))

@@ -16,6 +16,7 @@ from mechicl.store.garg_config import read_config
 from mechicl.store.garg_spec import spec_of
 from mechicl.store.run import MANIFEST, Run
 from mechicl.store.writer import Writer, new_record, sole_writer
+from mechicl.tasks import as_regression
 from mechicl.values import flatten
 
 # torch.compile and DataParallel put these into the names of the modules that they wrap.
@@ -52,7 +53,9 @@ def import_checkpoint(
     try:
         tensors, step = _read_weights(source, step)
         spec = spec_of(config, max(1, step), settings or {})
-        weights = convert_weights(tensors, spec.model, spec.task.has_word_labels)
+        weights = convert_weights(
+            tensors, spec.model, as_regression(spec.task, "An imported model").has_word_labels
+        )
         if len(weights["embed.W_E"]) != config.model.n_dims:
             raise UserError(f"The weights do not take the {config.model.n_dims} n_dims configured.")
         weights["embed.W_E"] = weights["embed.W_E"][: spec.task.dim]

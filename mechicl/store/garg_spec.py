@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mechicl.errors import UserError
 from mechicl.store.garg_config import Config
+from mechicl.tasks import as_regression
 from mechicl.training import Curriculum, RunSpec
 from mechicl.training.settings import make_spec
 from mechicl.values import Value
@@ -64,7 +65,10 @@ def spec_of(config: Config, steps: int, settings: Mapping[str, Any]) -> RunSpec:
         spec = make_spec("lines", found | dict(settings))
     else:
         spec = make_spec("lines", found | _task_keys(config), settings)
-    if spec.task.has_word_labels and spec.task.dim < shape.n_dims:
+    if (
+        as_regression(spec.task, "An imported model").has_word_labels
+        and spec.task.dim < shape.n_dims
+    ):
         raise UserError(
             f"training.curriculum.dims stops at {spec.task.dim} of {shape.n_dims} dimensions, "
             "and mechicl's word labels have as many dimensions as the inputs."

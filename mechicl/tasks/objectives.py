@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 Predictions: TypeAlias = Float[Tensor, "*batch point output"]
@@ -34,6 +34,10 @@ class Objective:
     def trivial(self, targets: Targets) -> Predictions:
         """Predictions that ignore the prompt. Every predictor must return this shape."""
         return torch.zeros_like(targets)
+
+    def flaw(self, predictions: Predictions) -> tuple[Bool[Tensor, "*batch point"], str]:
+        """Which predictions can have no score, and what is wrong with them."""
+        return ~predictions.isfinite().all(-1), "is not finite"
 
 
 @dataclass(frozen=True)
@@ -68,3 +72,7 @@ class CrossEntropy(Objective):
 
     def trivial(self, targets: Targets) -> Predictions:
         return self.finish(torch.zeros(*targets.shape, self.symbols, device=targets.device))
+
+    def flaw(self, predictions: Predictions) -> tuple[Bool[Tensor, "*batch point"], str]:
+        sums_to_one = predictions.logsumexp(-1).abs() < 1e-3
+        return ~sums_to_one, "is not the logarithms of probabilities that sum to 1"

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from mechicl.tasks.prompts import Prompts
 
 if TYPE_CHECKING:
@@ -42,13 +44,15 @@ class Suite:
     """`build` takes the task and the longest prompt allowed. It gives no tests where unfit.
 
     `needs` completes the refusal "it needs ...". A suite with a `protocol` brings fixed prompts of
-    its own, so it runs only when named.
+    its own, so it runs only when named. A suite is built around one task, which not every model
+    need have been trained on, so `true_name` may amend a test's name, given each model's task.
     """
 
     summary: str
     build: Callable[[Any, int], list[Test]]
     needs: str = ""
     protocol: "Protocol | None" = None
+    true_name: Callable[[Test, Mapping[str, "Task"]], str] = lambda test, trained: test.name
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Protocol:
 
     `published` gives the paper's errors, one for each test, for a model that the paper also
     trained, from its task and the keys in which its architecture differs from the default.
+    `pictured` names functions of one input, whose predictions a training report draws.
     """
 
     paper: str
@@ -65,6 +70,14 @@ class Protocol:
     caption: str
     task: Callable[[], "Task"]
     published: Callable[[Any, Mapping[str, Any]], tuple[float, ...]] = lambda task, shape: ()
+    pictured: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+
+
+def _name_in_distribution(test: Test, trained: Mapping[str, "Task"]) -> str:
+    others = [
+        name for name, task in trained.items() if task.replace(points=test.task.points) != test.task
+    ]
+    return f"{test.task.describe()} (not the task of {', '.join(others)})" if others else test.name
 
 
 def _long_prompts(task: "Task", longest: int) -> list[Test]:
@@ -74,7 +87,11 @@ def _long_prompts(task: "Task", longest: int) -> list[Test]:
 
 IN_DISTRIBUTION = "in-distribution"
 COMMON_SUITES = {
-    IN_DISTRIBUTION: Suite("the training task", lambda task, _: [Test("in distribution", task)]),
+    IN_DISTRIBUTION: Suite(
+        "the training task",
+        lambda task, _: [Test("in distribution", task)],
+        true_name=_name_in_distribution,
+    ),
     "long-prompts": Suite(
         "prompts longer than in training", _long_prompts, "room in the position table"
     ),

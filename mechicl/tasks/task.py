@@ -71,7 +71,11 @@ class Task(Variant):
 
     def baselines(self) -> list[str]:
         """The names of quick estimators that suit the task."""
-        return ["zero", "least-squares:intercept=true", "nearest-neighbours"]
+        return ["zero", "least-squares", "nearest-neighbours"]
+
+    def paper_suite(self) -> str | None:
+        """The suite of a paper's that a training report shows in place of all the others."""
+        return None
 
     def describe(self) -> str:
         return f"{self.name}, dim {self.dim}, {self.points} points"

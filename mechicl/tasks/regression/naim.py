@@ -103,6 +103,7 @@ _PROTOCOL = Protocol(
     "σ of the coefficients",
     "Squared error from the third point on, for lines with N(0, σ²) coefficients.",
     Task,
+    pictured={"f(x) = 10x": lambda x: 10 * x},
 )
 
 

@@ -1,6 +1,6 @@
 """The distribution shifts of a regression task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import product
@@ -21,6 +21,7 @@ from mechicl.tasks.regression.labels import Exact, Noisy, WordLabels
 from mechicl.tasks.regression.naim import NAIM_SUITES
 from mechicl.tasks.regression.priors import Pool
 from mechicl.tasks.shifts import COMMON_SUITES, IN_DISTRIBUTION, Suite, Test
+from mechicl.tasks.task import Task
 
 if TYPE_CHECKING:
     from mechicl.tasks.regression.task import Regression
@@ -109,9 +110,9 @@ def _sorted(task: "Regression", _: int) -> list[Test]:
     return [Test("sorted", task.replace(order="ascending"))]
 
 
-def shares_labels(trained: "Regression", tested: "Regression") -> bool:
+def _shares_labels(trained: Any, tested: Any) -> bool:
     """Whether two tasks' word labels, which spread around their shifts, can meet."""
-    if not (isinstance(trained.labels, WordLabels) and isinstance(tested.labels, WordLabels)):
+    if trained.kind != tested.kind or not trained.has_word_labels:
         return False
     (low, high), (start, end) = trained.labels.shift, tested.labels.shift
     spread = trained.function.count if isinstance(trained.function, WordIndex) else 40
@@ -129,7 +130,12 @@ def _unseen_labels(task: "Regression", _: int) -> list[Test]:
         Test(f"shift {start}..{end}", task.replace(labels=task.labels.replace(shift=(start, end))))
         for start, end in [(10, 20), (500, 600), (3000, 3100), (opposite, opposite + 100)]
     ]
-    return [test for test in tests if not shares_labels(task, test.task)]
+    return [test for test in tests if not _shares_labels(task, test.task)]
+
+
+def _name_unseen(test: Test, trained: Mapping[str, Task]) -> str:
+    others = [name for name, task in trained.items() if _shares_labels(task, test.task)]
+    return f"{test.name} (seen by {', '.join(others)})" if others else test.name
 
 
 def _unseen_functions(task: "Regression", _: int) -> list[Test]:
@@ -158,7 +164,12 @@ SUITES = {
     "garg": Suite("Garg et al.'s shifts", _garg, f"{_REAL} and scalar labels"),
     "sorted": Suite("inputs in ascending order", _sorted, "inputs in random order"),
     "long-prompts": COMMON_SUITES["long-prompts"],
-    "unseen-labels": Suite("labels that training never used", _unseen_labels, "unused word labels"),
+    "unseen-labels": Suite(
+        "labels that training never used",
+        _unseen_labels,
+        "unused word labels",
+        true_name=_name_unseen,
+    ),
     "unseen-functions": Suite("functions outside the pool", _unseen_functions, "a finite pool"),
     "label-noise": Suite("noisy labels", _label_noise, "scalar labels"),
     **NAIM_SUITES,

@@ -141,6 +141,10 @@ class Regression(Task):
             names.append("mixture-posterior")
         return names
 
+    def paper_suite(self) -> str | None:
+        is_lines = self.dim == 1 and isinstance(self.base_function, Affine)
+        return "coefficient-shift" if is_lines and not self.has_word_labels else None
+
     def explain(self) -> str:
         formula = first_line(type(self.base_function)).replace("`", "")
         return f"Its function: {formula or 'not described.'}"

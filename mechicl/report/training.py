@@ -1,0 +1,65 @@
+"""The tests and the page that end `mechicl train`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechicl.evaluation import Results, measure
+from mechicl.evaluation.curve import prediction_curve
+from mechicl.evaluation.suites import build_tests
+from mechicl.model import Transformer
+from mechicl.report.figures import curves
+from mechicl.report.page import Page, Section
+from mechicl.report.results import PUBLISHED, results_page
+from mechicl.store import Run
+
+
+def closing_tests(run: Run, model: Transformer) -> Results:
+    """A paper's own test and published row where the task has one, or else every suite."""
+    suite = model.task.paper_suite()
+    if not suite or build_tests([suite], model.task)[0].task.points > model.max_points:
+        return measure(model, with_baselines=True)
+    results = measure([model, "least-squares", "zero"], suite)
+    protocol = results.protocols[suite]
+    errors = protocol.published(model.task, run.spec.model.model_dump(exclude_defaults=True))
+    if not errors:
+        return results
+    ours = results.summary[results.summary["predictor"] == model.name]
+    theirs = ours[["suite", "test", protocol.axis]].assign(
+        predictor=f"{PUBLISHED} ({protocol.paper})", error=errors, untrained=False
+    )
+    return replace(results, summary=pd.concat([results.summary, theirs], ignore_index=True))
+
+
+def training_page(run: Run, model: Transformer, results: Results) -> Page:
+    page, objective = results_page(results), model.task.objective
+    names = {
+        "loss": f"mean {objective.name}",
+        "late_error": f"later half, relative to {objective.trivial_name}",
+    }
+    losses = run.metrics.melt("step", list(names), "measure", "value").replace({"measure": names})
+    caption = (
+        "Error on fresh training prompts. The mean over all positions levels off, since the first "
+        "labels cannot be predicted. A curriculum makes the task harder as it goes."
+    )
+    figures = curves(
+        losses.rename(columns={"value": "loss"}), "step", "loss", "measure", log_y=True
+    )
+    sections = [Section("Training", caption, figures), *page.sections]
+    for protocol in results.protocols.values():
+        sections += [_picture(model, *item) for item in protocol.pictured.items()]
+    return replace(page, title=f"Training report: {run.name}", sections=sections)
+
+
+def _picture(model: Transformer, name: str, function: Callable[[Tensor], Tensor]) -> Section:
+    xs, grid = model.task.prompts(1).xs, torch.linspace(-3, 3, 121)
+    series = {model.name: prediction_curve(model, xs, function(xs), grid)[0], name: function(grid)}
+    table = pd.concat(pd.DataFrame({"x": grid, "y": y, "curve": key}) for key, y in series.items())
+    caption = (
+        "The prediction at each x, after a context of points from the function. Where the curve "
+        "flattens, the model has met the largest label that it will predict."
+    )
+    return Section(f"Predictions for {name}", caption, curves(table, "x", "y", "curve"))
