@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechicl.errors import UserError
+from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation.causality import require_causal
-from mechicl.evaluation.predictors import PredictorLike, estimator, name_of, open_predictor
+from mechicl.evaluation.predictors import PredictorLike, about, estimator, name_of, open_predictor
 from mechicl.evaluation.prompt_range import beyond_training
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.evaluation.scoring import predictions
 from mechicl.files import read_text
 from mechicl.model import Transformer
 from mechicl.predictor import Predictor
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks import Prompts, Symbols, Table, Task
 from mechicl.tasks.task import MAX_POINTS
 
 
@@ -36,12 +36,19 @@ def predict_file(
 
     `x` and `y` name the columns of the inputs and the labels, in a file with names of its own.
     """
+    opened = open_predictor(predictor, device)
+    task = about(opened).task
+    if task and isinstance(task.layout, Symbols):
+        raise NotApplicable(f"{name_of(opened)} predicts symbols, and prompt files hold numbers.")
+    if isinstance(task, Table):
+        x, y = x or task.inputs, y or task.target
     table = parse_prompts(read_text(path), path, decimal, _listed(x), _listed(y))
     outputs = _prediction_names(table.attrs["y"])
     if taken := table.columns.intersection(outputs).tolist():
         raise UserError(f"{path}: rename the column {taken[0]!r}, since the result has that name.")
     xs, ys = points_of(table)
-    opened = open_predictor(predictor, device)
+    if isinstance(task, Table):
+        xs, ys = task.standardised(xs, ys)
     if isinstance(opened, str):
         opened = estimator(opened, Task.parse({"dim": xs.shape[1]}))  # affine: fit an intercept
     prompts = [np.arange(len(table))]
@@ -57,6 +64,8 @@ def predict_file(
     if isinstance(opened, Transformer):
         for finding in beyond_training(opened, table, prompts):
             warnings.warn(f"{path}: {finding}", stacklevel=1)
+    if isinstance(task, Table):
+        _, result = task.in_own_units(xs, result)
     table[outputs] = result.numpy()
     return table
 

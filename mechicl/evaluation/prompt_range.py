@@ -8,6 +8,8 @@ from jaxtyping import Float
 
 from mechicl.errors import UserError
 from mechicl.model import Transformer
+from mechicl.seeding import Stream
+from mechicl.tasks import Table
 
 # The training range is that of so many prompts, or of fewer if they would hold so many numbers.
 _PROMPTS, _NUMBERS = 1024, 2**21
@@ -35,12 +37,17 @@ def beyond_training(
     if table[inputs[model.origin.trained_dim :]].any(axis=None):
         yield f"{model.name} trained on only {model.origin.trained_dim} of the {task.dim} inputs."
     try:
-        drawn = task.prompts(min(_PROMPTS, 1 + _NUMBERS // (task.points * task.dim)))
+        drawn = task.prompts(
+            min(_PROMPTS, 1 + _NUMBERS // (task.points * task.dim)), 0, Stream.REFERENCE
+        )
     except UserError:  # a run predicts without the user's class, which alone knows the range
         return
-    trained = [(inputs, drawn.xs)]
+    xs, ys = drawn.xs, drawn.ys
+    if isinstance(task, Table):
+        xs, ys = task.in_own_units(xs, ys)
+    trained = [(inputs, xs)]
     if not model.architecture.normalise_labels:
-        trained.append((labels, drawn.ys))
+        trained.append((labels, ys))
     for names, seen in trained:
         finding = _outside(table[names], seen.flatten(0, 1).numpy())
         if finding:

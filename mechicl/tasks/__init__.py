@@ -40,4 +40,5 @@ from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
 from mechicl.tasks.regression.task import Regression, as_regression
 from mechicl.tasks.sequences.task import SymbolTask
 from mechicl.tasks.shifts import Suite, Test, later_half
+from mechicl.tasks.table import Table
 from mechicl.tasks.task import AnyTask, Task

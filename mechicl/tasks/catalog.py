@@ -3,11 +3,13 @@
 from typing import Any
 
 from mechicl.errors import look_up
+from mechicl.files import user_path
 from mechicl.tasks.regression import functions
 from mechicl.tasks.regression.distributions import WORD_COUNT, HalfNormal, Holed, Words
 from mechicl.tasks.regression.labels import Noisy, WordLabels
 from mechicl.tasks.regression.priors import GaussianMixture, Mixture, Pool
 from mechicl.tasks.regression.task import Regression
+from mechicl.tasks.table import SUFFIXES, Table
 from mechicl.tasks.task import Task
 
 _BINNED = WordLabels(shift=(100, 2000), scale=0.4)
@@ -53,17 +55,26 @@ def named_task(name: str, *, dim: int = 5, **changes: Any) -> Regression:
 
 
 def task_fields(name: str, before: Task) -> dict[str, Any]:
-    """What a task's name stands for: an entry of the catalog, or a kind of task.
+    """What a task's name stands for: an entry of the catalog, a kind of task, or a data file.
 
     An entry takes the size of `before`, except that one dimension is not carried over.
     """
+    if name.lower().endswith(SUFFIXES):
+        # The same file keeps its columns and its split, so that test rows stay unseen.
+        is_same = isinstance(before, Table) and user_path(before.path).resolve() == (
+            user_path(name).resolve()
+        )
+        kept = before.model_dump(exclude={"contents"}) if is_same else {"path": name}
+        return {"kind": Table.kind, "points": before.points} | kept
     if name not in TASKS:
         look_up("task", name, TASKS | Task.kinds)
         return {"kind": name}
     if not isinstance(before, Regression):
         return dict(named_task(name, dim=before.dim if before.dim > 1 else 5, points=before.points))
-    kept = before.coefficients.of if isinstance(before.coefficients, Holed) else before.coefficients
+    prior = (
+        before.coefficients.of if isinstance(before.coefficients, Holed) else before.coefficients
+    )
     size = {"dim": before.dim} if before.dim > 1 else {}
     return dict(
-        named_task(name, **size, points=before.points, order=before.order, coefficients=kept)
+        named_task(name, **size, points=before.points, order=before.order, coefficients=prior)
     )

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import tiny_flags
+
+import mechicl
+from mechicl import UserError
+from mechicl.seeding import Stream
+from mechicl.tasks import Table
+
+TASK = ["--task=homes.csv", "--set=task.target=Price"]
+
+
+def homes(count=300):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"Area": rng.uniform(40, 200, count), "Age": rng.integers(0, 90, count)})
+    return table.assign(Price=3000 * table["Area"] - 500 * table["Age"] + 20_000)
+
+
+@pytest.fixture
+def task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.concat([homes(), homes()[:50]]).to_csv("homes.csv")  # with an index and repeated rows
+    return Table(path="homes.csv", target="price", points=20)
+
+
+def areas(task, prompts):
+    return task.in_own_units(prompts.xs, prompts.ys)[0][..., 0].numpy()
+
+
+def test_test_rows_are_apart_from_training_rows_and_a_prompt_repeats_none(task):
+    trained = areas(task, task.sample(500, torch.Generator().manual_seed(0)))
+    tested = areas(task, task.prompts(500))
+    nearest = np.abs(np.unique(trained)[:, None] - np.unique(tested)).min()
+    assert (task.inputs, task.target) == (("Area", "Age"), "Price")
+    assert (len(task.rows().training), len(task.rows().test)) == (240, 60)
+    assert nearest > 0 and len(np.unique(tested)) == 60
+    assert set(areas(task, task.prompts(50, stream=Stream.REFERENCE)).flat) <= set(trained.flat)
+    assert all(len(prompt.unique(dim=0)) == 20 for prompt in task.prompts(100).xs)
+
+
+def test_scaling_is_fitted_on_the_training_rows_alone(task):
+    rows = task.rows()
+    np.testing.assert_allclose(rows.training.mean(0), 0, atol=1e-6)
+    np.testing.assert_allclose(rows.training.std(0, correction=0), 1, rtol=1e-5)
+    assert rows.test.mean(0).abs().max() > 0.01
+    restored = torch.cat([rows.training, rows.test]) * rows.spread + rows.mean
+    np.testing.assert_allclose(np.sort(restored[:, 2]), np.sort(homes()["Price"]), rtol=1e-5)
+
+
+def test_least_squares_solves_a_linear_table(task, cli):
+    rows = json.loads(cli("eval", "least-squares", "zero", *TASK, "--summary", "--json"))
+    errors = {(row["test"], row["predictor"]): row["error"] for row in rows}
+    assert errors["in distribution", "least-squares"] < 1e-9
+    assert errors["training rows", "zero"] == pytest.approx(1, rel=0.05)
+    assert ("60 points", "zero") in errors
+
+
+def test_a_model_trains_on_a_table_and_predicts_in_its_units(task, cli):
+    flags = ["--set=task=homes.csv", "--set=task.target=Price", *tiny_flags(steps=150)]
+    cli("train", *flags, "--out=run")
+    assert "60 others for tests" in Path("run/report.html").read_text()
+    assert "not the task" not in cli("eval", "run", "--task=./homes.csv", "--prompts=8")
+    homes(8).to_csv("new.csv", index=False)
+    table = mechicl.predict_file("run", "new.csv")
+    assert (table["prediction"] - table["Price"]).abs().mean() < 0.4 * homes()["Price"].std()
+
+    Path("homes.csv").rename("gone.csv")
+    assert mechicl.load("run").task.dim == 2
+    homes(299).to_csv("homes.csv")
+    mechicl.tasks.table._split.cache_clear()
+    assert "has changed since" in cli("eval", "run", status=2)
+    assert "task.contents" in cli("train", *flags, "--out=run", status=2)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (homes().assign(Town="Ely"), "'Town' holds text, such as 'Ely'"),
+        (homes().astype(object).replace({"Age": {homes()["Age"][3]: "NA"}}), "Age is missing"),
+        (homes(100), "too few distinct rows: 80 for training and 20 for tests"),
+        (homes(1), "too few distinct rows"),
+        (homes().assign(Price=1), "same in every training row"),
+        (homes()[["Price"]], "no column beside the target"),
+        (homes().rename(columns={"Price": "Cost"}), "Its columns are 'Area', 'Age', 'Cost'"),
+    ],
+)
+def test_an_unfit_table_gets_a_message(cli, table, message):
+    table.to_csv("homes.csv", index=False)
+    assert message in cli("eval", "zero", *TASK, status=2)
+
+
+def test_the_columns_can_be_chosen(task, cli):
+    homes().assign(Town="Ely").to_csv("homes.csv", index=False, sep=";", decimal=",")
+    assert "task.target=COLUMN" in cli("eval", "zero", TASK[0], status=2)
+    assert "least-squares" in cli("eval", "least-squares", *TASK, "--set=task.inputs=Area")
+    with pytest.raises(UserError, match=r"cannot be one of task\.inputs"):
+        Table.parse({"path": "homes.csv", "target": "Price", "inputs": ["Area", "Price"]})
