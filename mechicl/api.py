@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from mechicl.evaluation import Results
+from mechicl.fitting import fit
 from mechicl.progress import Progress
-from mechicl.store import Run, fit
+from mechicl.store import Run
 from mechicl.training import RunSpec, Trainer, make_spec
 
 REPORT = "report.html"

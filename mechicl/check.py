@@ -19,9 +19,10 @@ from mechicl.errors import UserError
 from mechicl.estimators import Estimator, LeastSquares
 from mechicl.evaluation.columns import main_measure
 from mechicl.evaluation.predictors import estimator
+from mechicl.fitting import fit
 from mechicl.hardware import free_memory, has_bf16_units, pick_device
 from mechicl.progress import Progress
-from mechicl.store import fit, load
+from mechicl.store import load
 from mechicl.store.writer import environment
 from mechicl.tasks import named_task
 from mechicl.training import Trainer, make_spec

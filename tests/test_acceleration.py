@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import mechicl
 from mechicl import Run, make_spec, progress
-from mechicl.store.fit import fit, fit_together
+from mechicl.fitting import fit, fit_together
 from mechicl.training import Trainer, acceleration
 from mechicl.training.acceleration import (
     CompilationFailed,

@@ -8,10 +8,10 @@ import mechicl
 from mechicl import make_spec, probes, tasks
 from mechicl.errors import NotApplicable
 from mechicl.estimators import ClippedLeastSquares, LeastSquares, NearestNeighbours, Ridge, Zero
+from mechicl.fitting import fit
 from mechicl.probes import Projection
 from mechicl.probes.behaviour.bank import bank_chunks
 from mechicl.probes.behaviour.class_preference import preference_summary
-from mechicl.store import fit
 from mechicl.store.stream import training_batches
 from mechicl.tasks import Prompts, named_task
 from mechicl.training.step import Step

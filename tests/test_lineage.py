@@ -9,8 +9,8 @@ from conftest import TINY
 
 from mechicl import make_spec
 from mechicl.errors import NotApplicable
+from mechicl.fitting import fit
 from mechicl.probes.behaviour.bank import Projection, largest_labels, run_of
-from mechicl.store.fit import fit
 from mechicl.store.stream import sequences_seen, training_batches
 from mechicl.training.batches import Batches
 

@@ -7,7 +7,8 @@ from conftest import TINY
 
 import mechicl
 from mechicl import UserError, probes
-from mechicl.store import Run, fit
+from mechicl.fitting import fit
+from mechicl.store import Run
 from mechicl.store.run import checkpoint_file
 from mechicl.tasks import Task
 from mechicl.training import make_spec

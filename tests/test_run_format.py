@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import mechicl
-from mechicl.store import fit
+from mechicl.fitting import fit
 from mechicl.store.run import FORMAT
 from mechicl.store.stream import training_batches
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import mechicl
 from mechicl import make_spec
-from mechicl.store.fit import fit, fit_together
+from mechicl.fitting import fit, fit_together
 from mechicl.training import Trainer
 from mechicl.training.stack import Stack
 

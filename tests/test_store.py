@@ -15,8 +15,7 @@ from conftest import TINY, tiny_flags
 
 import mechicl
 from mechicl import Run, UserError, make_spec
-from mechicl.store import fit
-from mechicl.store.fit import existing_run
+from mechicl.fitting import existing_run, fit
 from mechicl.store.writer import sole_writer
 from mechicl.training import Trainer
 

@@ -13,13 +13,13 @@ import torch
 
 from mechicl.errors import UserError
 from mechicl.files import checksum, user_path
+from mechicl.fitting import existing_run, fit_together, remove_leftovers
 from mechicl.hardware import pick_device
 from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
 from mechicl.scheduling.local import in_workers
 from mechicl.scheduling.slurm import Slurm, on_slurm
 from mechicl.store import Run
-from mechicl.store.fit import existing_run, fit_together, remove_leftovers
 from mechicl.training import RunSpec
 from mechicl.training.stack import stack_key
 from mechicl.training.trainer import training_flops

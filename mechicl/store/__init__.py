@@ -1,5 +1,4 @@
-"""Runs: their folders, and training into them."""
+"""Run folders: reading, writing and importing them."""
 
-from mechicl.store.fit import fit
 from mechicl.store.garg import import_checkpoint
 from mechicl.store.run import Run, load, open_run
