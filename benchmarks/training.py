@@ -12,7 +12,6 @@ import mechicl
 from benchmarks.gpt2_peer import Peer
 from benchmarks.timing import Row, command, seconds
 from mechicl.hardware import pick_device
-from mechicl.model.tokens import X_TOKENS
 from mechicl.tasks.regression.naim import coefficient_shift
 
 # After so many steps each peer's error is still over the goal of 0.005, as `peers` shows. The
@@ -87,7 +86,9 @@ def _rounding(run: Path) -> str:
     model = mechicl.load(run, device=pick_device())
     prompts = model.task.prompts(256)
     exact, quick = (
-        model(model.to_tokens(prompts.xs, prompts.ys), rows=X_TOKENS, bf16=bf16)[:, -1]
+        torch.autocast("cpu", torch.bfloat16, bf16)(model.outputs)(
+            model.to_tokens(prompts.xs, prompts.ys)
+        )[:, -1]
         for bf16 in (False, True)
     )
     return f"a bf16 pass adds {(quick - exact).square().mean() / model.task.error_scale:.1g}"

@@ -85,7 +85,7 @@ class Variant(Value):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        cls.kind = vars(cls).get("kind") or _kebab(cls.__name__)
+        cls.kind = vars(cls).get("kind") or kebab(cls.__name__)
         if Variant in cls.__bases__:
             cls.kinds = {}
         elif not vars(cls).get("abstract"):
@@ -114,7 +114,7 @@ class Variant(Value):
         if fields["kind"] not in cls.kinds and info.context and info.context["stored"]:
             undefined = Undefined(**fields)
             return undefined if cls.opens_without_code else undefined._refuse()
-        member = look_up(_kebab(cls.__name__).replace("-", " "), fields["kind"], cls.kinds)
+        member = look_up(kebab(cls.__name__).replace("-", " "), fields["kind"], cls.kinds)
         settings = {key: value for key, value in fields.items() if key != "kind"}
         return member.model_validate(settings, context=info.context)
 
@@ -140,7 +140,7 @@ def first_line(documented: object) -> str:
     return (documented.__doc__ or "").strip().partition("\n")[0]
 
 
-def _kebab(name: str) -> str:
+def kebab(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", name).lower()
 
 

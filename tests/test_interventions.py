@@ -46,7 +46,7 @@ def test_resampling_takes_whole_activations_from_many_other_prompts(model):
     )
     pool = model.run_with_cache(model.to_tokens(other.xs, other.ys))[1]["mlp_out", 0]
     name = "blocks.0.hook_mlp_out"
-    taken = ablate(model, "L0.mlp", "resample").sweep.reference.donors(
+    taken = ablate(model, "L0.mlp", "resample").ablator.reference.donors(
         {name}, model.to_tokens(p.xs, p.ys)
     )[name]
     distance, donor = (taken[:, None, 1:] - pool[:, 1:]).abs().amax((2, 3)).min(1)

@@ -158,7 +158,7 @@ def test_transformer_lens_patching_by_position_needs_the_positions_listed(model)
 
 def test_on_cuda_the_last_block_needs_no_mask(model, monkeypatch):
     tokens, calls = tokens_for(model), []
-    expected, attend = model(tokens, rows=X_TOKENS), functional.scaled_dot_product_attention
+    expected, attend = model.outputs(tokens), functional.scaled_dot_product_attention
 
     def watched(*parts, attn_mask, is_causal):
         calls.append((attn_mask, is_causal))
@@ -166,7 +166,7 @@ def test_on_cuda_the_last_block_needs_no_mask(model, monkeypatch):
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    output = model(tokens, rows=X_TOKENS)
+    output = model.outputs(tokens)
     monkeypatch.undo()
     assert calls == [(None, True)] * 2
     assert_close(output, expected)
@@ -252,7 +252,8 @@ def test_queries_in_one_pass_equal_a_pass_for_each(shape):
 def test_the_bf16_path_follows_float32_in_outputs_and_gradients(shape):
     model, results = random_model(**shape), []
     for bf16 in (False, True):
-        output = model(tokens_for(model, 32), rows=X_TOKENS, bf16=bf16)
+        with torch.autocast("cpu", torch.bfloat16, bf16):
+            output = model.outputs(tokens_for(model, 32))
         gradients = torch.autograd.grad(output.square().mean(), list(model.parameters()))
         results.append((output, torch.cat([gradient.flatten() for gradient in gradients])))
     for exact, quick in zip(*results, strict=True):

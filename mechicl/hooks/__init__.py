@@ -22,11 +22,9 @@ from mechicl.hooks.recording import (
     require_heads,
 )
 from mechicl.hooks.sites import (
-    LABEL_SCALE,
-    OUTPUT_SCALE,
-    Site,
     Sites,
     all_sites,
     head_site,
     parse_sites,
 )
+from mechicl.model.sites import LABEL_SCALE, OUTPUT_SCALE, Site

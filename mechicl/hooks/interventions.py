@@ -12,9 +12,10 @@ from torch import Tensor
 
 from mechicl.errors import look_up
 from mechicl.hooks.recording import Edit, Replay, measurement, record
-from mechicl.hooks.sites import Site, Sites, parse_sites
+from mechicl.hooks.sites import Sites, parse_sites
 from mechicl.model import Origin, Transformer
 from mechicl.model.edits import digest
+from mechicl.model.sites import Site
 from mechicl.model.tokens import TOKEN_KINDS, TokenKind, Tokens, point_count
 from mechicl.predictor import Inputs, Labels, as_prompts
 from mechicl.seeding import Stream

@@ -6,15 +6,15 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mechicl.errors import NotApplicable
 from mechicl.hardware import full_precision
-from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, Tokens
+from mechicl.model import Model, Transformer
 from mechicl.predictor import Labels
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, Task
+from mechicl.tasks.layouts import Tokens
 
 Edit: TypeAlias = Callable[[Tensor], Tensor | None]
 P = ParamSpec("P")
@@ -38,8 +38,8 @@ def hooked(model: Any, edits: Mapping[str, Edit]) -> Iterator[None]:
     """`model` is anything with TransformerLens's `hook_dict`. The user's hooks act first."""
     with ExitStack() as stack:
         for name, edit in edits.items():
-            if isinstance(model, Transformer):
-                part = _part_at(model, name)
+            if isinstance(model, Model):
+                part = model.part(name)
                 handle = part.register_forward_hook(lambda _, __, out, edit=edit: edit(out))
                 stack.callback(handle.remove)
             else:
@@ -50,16 +50,8 @@ def hooked(model: Any, edits: Mapping[str, Edit]) -> Iterator[None]:
         yield
 
 
-def _part_at(model: Transformer, name: str) -> nn.Module:
-    """The hook point, or the module that a user has put in its place."""
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        raise NotApplicable(f"{model.name} has no {name}, which this probe needs.") from None
-
-
 def record(
-    model: Transformer, tokens: Tokens, names: Iterable[str], **options: Any
+    model: Model, tokens: Tokens, names: Iterable[str], **options: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One pass: its output, and the activations at `names`."""
     cache: dict[str, Tensor] = {}
@@ -78,26 +70,29 @@ class Replay:
     twice, so a model that has any makes whole passes.
     """
 
-    def __init__(self, model: Transformer, tokens: Tokens, layers: Iterable[int]) -> None:
+    def __init__(self, model: Model, tokens: Tokens, layers: Iterable[int]) -> None:
         self.model, self.tokens = model, tokens
         starts = {layer: f"blocks.{layer}.hook_resid_pre" for layer in layers if layer}
         self._streams: dict[int, Tensor] = {}
-        if starts and not model.is_hooked:
-            _, cache = record(model, tokens, starts.values(), rows=X_TOKENS)
+        if starts and isinstance(model, Transformer) and not model.is_hooked:
+            _, cache = record(model, tokens, starts.values(), stop_at_layer=max(starts) + 1)
             self._streams = {layer: cache[name] for layer, name in starts.items()}
 
     def predict(self, layer: int, edits: Mapping[str, Edit]) -> Labels:
-        resume = (layer, self._streams[layer]) if layer in self._streams else None
         with hooked(self.model, edits):
-            return self.model(self.tokens, rows=X_TOKENS, resume=resume)
+            if isinstance(self.model, Transformer) and layer in self._streams:
+                outputs = self.model.outputs_from(layer, self._streams[layer], self.tokens)
+            else:
+                outputs = self.model.outputs(self.tokens)
+        return self.model.task.objective.finish(outputs)
 
 
-def at_each_layer(model: Transformer, name: str) -> list[str]:
-    return [f"blocks.{layer}.{name}" for layer in range(model.cfg.n_layers)]
+def at_each_layer(model: Model, name: str) -> list[str]:
+    return [f"blocks.{site.layer}.{name}" for site in model.sites("resid")]
 
 
 def batches(
-    model: Transformer,
+    model: Model,
     count: int,
     seed: int,
     task: Task | None = None,
@@ -110,6 +105,8 @@ def batches(
             yield block[rows], tokens[rows]
 
 
-def require_heads(model: Transformer) -> None:
-    if not model.architecture.has_attention:
+def require_heads(model: Model) -> None:
+    if isinstance(model, Transformer) and not model.architecture.has_attention:
         raise NotApplicable(f"{model.name} is MLP-only: it has no attention heads.")
+    if not model.sites("head"):
+        raise NotApplicable(f"{model.name} has no attention heads.")

@@ -1,39 +1,16 @@
-"""The parts of a model that can be ablated: L1H2, L1.attn and L1.mlp, counted from 0.
-
-With normalised labels, `label-scale` is the factor by which predictions are scaled back.
-"""
+"""Reading sites from text: L1H2, L1.attn, L1.mlp and L1.resid, counted from 0, or a hook's name."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import TypeAlias
 
 from mechicl.errors import UserError
-from mechicl.model import Transformer
+from mechicl.model import Model, Transformer
+from mechicl.model.sites import LABEL_SCALE, Site
 
-_SITE = re.compile(r"L(\d+)(?:H(\d+)|\.(attn|mlp))", re.IGNORECASE)
-LABEL_SCALE = "label-scale"
-OUTPUT_SCALE = "hook_output_scale"
-
-
-@dataclass(frozen=True)
-class Site:
-    layer: int
-    part: str  # "head", "attn", "mlp" or LABEL_SCALE
-    head: int | None = None
-
-    def __str__(self) -> str:
-        if self.part == LABEL_SCALE:
-            return LABEL_SCALE
-        return f"L{self.layer}" + (f".{self.part}" if self.head is None else f"H{self.head}")
-
-    @property
-    def hook(self) -> str:
-        if self.part == LABEL_SCALE:
-            return OUTPUT_SCALE
-        name = "attn.hook_z" if self.part == "head" else f"hook_{self.part}_out"
-        return f"blocks.{self.layer}.{name}"
-
+_SITE = re.compile(r"L(\d+)(?:H(\d+)|\.(attn|mlp|resid))", re.IGNORECASE)
+_IN_BLOCK = re.compile(r"blocks\.(\d+)\.")
 
 Sites: TypeAlias = str | Site | Iterable[str | Site]
 
@@ -42,36 +19,47 @@ def head_site(layer: int, head: int) -> Site:
     return Site(int(layer), "head", int(head))
 
 
-def all_sites(model: Transformer, part: str) -> list[Site]:
-    shape = model.architecture
-    if part == LABEL_SCALE:
-        return [Site(shape.layers - 1, part)] if shape.normalise_labels else []
-    if not (shape.has_mlp if part == "mlp" else shape.has_attention):
-        return []
-    heads = range(shape.heads) if part == "head" else [None]
-    return [Site(layer, part, head) for layer in range(shape.layers) for head in heads]
+def all_sites(model: Model, part: str) -> list[Site]:
+    return model.sites(part)
 
 
-def parse_sites(model: Transformer, sites: Sites) -> tuple[Site, ...]:
+def parse_sites(model: Model, sites: Sites) -> tuple[Site, ...]:
     """One site, several in a list, or several in a string such as "L0H1, L2.mlp"."""
     listed = [sites] if isinstance(sites, str | Site) else sites
     names = [name for item in listed for name in re.split(r"[\s,+]+", str(item)) if name]
     return tuple(dict.fromkeys(_parse(model, name) for name in names))
 
 
-def _parse(model: Transformer, name: str) -> Site:
+def _parse(model: Model, name: str) -> Site:
     if name == LABEL_SCALE:
-        if not model.architecture.normalise_labels:
+        if not model.sites(LABEL_SCALE):
             raise UserError(f"{model.name} has no {name}: it does not normalise its labels.")
-        return all_sites(model, name)[0]
+        return model.sites(LABEL_SCALE)[0]
     match = _SITE.fullmatch(name)
     if not match:
-        raise UserError(f"Unknown site {name!r}. Sites look like L1H2, L1.attn and L1.mlp.")
+        return _hook_site(model, name)
     layer, head, part = match.groups()
     site = Site(int(layer), part.lower()) if part else head_site(int(layer), int(head))
-    existing = all_sites(model, site.part)
-    if site not in existing:
-        shape = model.architecture.blocks
-        known = f"They run from {existing[0]} to {existing[-1]}." if existing else f"It is {shape}."
-        raise UserError(f"{model.name} has no site {site}. {known}")
-    return site
+    existing = model.sites(site.part)
+    if site in existing:
+        return site
+    if existing:
+        known = f"They run from {existing[0]} to {existing[-1]}."
+    elif isinstance(model, Transformer) and model.architecture.blocks != "full":
+        known = f"It is {model.architecture.blocks}."
+    else:
+        known = f"It has no hook point {site.hook}."
+    raise UserError(f"{model.name} has no site {site}. {known}")
+
+
+def _hook_site(model: Model, name: str) -> Site:
+    model.setup()  # a part may have been replaced
+    if name not in model.all_hook_points:
+        close = get_close_matches(name, model.all_hook_points, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise UserError(
+            f"Unknown site {name!r}.{hint} Sites look like L1H2, L1.attn, L1.mlp and L1.resid, or "
+            "name a hook point in model.hook_dict."
+        )
+    block = _IN_BLOCK.match(name)
+    return Site(int(block[1]) if block else 0, name)

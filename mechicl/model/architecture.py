@@ -1,21 +1,31 @@
-"""The shape of a transformer, as users write it and as TransformerLens reads it."""
+"""The shape of a transformer, as users write it."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from mechicl.errors import UserError
-from mechicl.model.tokens import token_count
+from mechicl.errors import UserError, look_up, unknown
+from mechicl.model.blueprint import Blueprint, Init, seeded
+from mechicl.model.mixers import MIXERS, Mixer
 from mechicl.tasks.task import MAX_POINTS, Task
-from mechicl.values import Value
+
+if TYPE_CHECKING:
+    from mechicl.model.transformer import Transformer
 
 PAPER_POINTS = 101
 MAX_WEIGHTS = 2 * 10**9
 
 
-class Architecture(Value):
+class Architecture(Blueprint):
     """GPT-2 blocks: pre-LayerNorm, a 4x MLP with tanh GELU, no dropout."""
+
+    kind: ClassVar[str] = "transformer"
 
     layers: Annotated[int, Field(ge=1, le=256)] = 3
     heads: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -28,9 +38,32 @@ class Architecture(Value):
     max_points: Annotated[int, Field(ge=1, le=MAX_POINTS)] | None = None
     attention: Literal["softmax", "signed-averaging", "linear"] = "softmax"
     normalise_labels: bool = False
+    mixer: str = "attention"
+
+    @field_validator("mixer")
+    @classmethod
+    def _known_mixer(cls, name: str) -> str:
+        if name not in MIXERS:
+            advice = "For one of your own, import its file, or name it with --plugin FILE.py."
+            raise UserError(f"{unknown('mixer', name, MIXERS)} {advice}")
+        return name
+
+    @model_serializer(mode="wrap")
+    def _with_kind(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        # Sweep folders are named by a hash of the fields, so the default mixer must add none.
+        fields = handler(self)
+        if self.mixer == "attention":
+            fields.pop("mixer", None)
+        return fields | ({} if self.kind == self.default_kind else {"kind": self.kind})
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
+        needs_attention = self.positions == "rotary" or self.attention != "softmax"
+        if needs_attention and not self.mixer_class.attends:
+            raise UserError(
+                f"The mixer {self.mixer} does not attend, so rotary positions and model.attention "
+                "would do nothing."
+            )
         if self.block_weights() > MAX_WEIGHTS:
             raise UserError(
                 f"It would have {self.block_weights():,} weights, and the limit is {MAX_WEIGHTS:,}."
@@ -44,12 +77,38 @@ class Architecture(Value):
             raise UserError(f"Rotary positions need an even head width, got {self.d_head}.")
         return self
 
+    def make(self, task: Task, seed: int = 0, init: Init = "gpt2") -> "Transformer":
+        from mechicl.model.initialise import initialise
+        from mechicl.model.transformer import Transformer
+
+        look_up("init", init, dict.fromkeys(get_args(Init)))
+        with seeded(seed):  # for a mixer that holds PyTorch's own layers
+            return initialise(Transformer(self, task), seed, gpt2=init == "gpt2")
+
+    @property
+    def name(self) -> str:
+        size = f"{self.layers}L{self.heads}H"
+        return size if self.mixer == "attention" else f"{self.mixer}-{size}"
+
+    @property
+    def mixer_class(self) -> type[Mixer]:
+        return MIXERS[self.mixer]
+
+    @property
+    def has_users_code(self) -> bool:
+        return super().has_users_code or not self.mixer_class.__module__.startswith("mechicl.")
+
+    @property
+    def accelerates(self) -> bool:
+        return not self.has_users_code
+
     @property
     def d_head(self) -> int:
         return self.head_width or self.width // self.heads
 
     @property
     def has_attention(self) -> bool:
+        """Whether blocks have a mixer, which TransformerLens's names call `attn`."""
         return self.blocks != "mlp-only"
 
     @property
@@ -67,46 +126,30 @@ class Architecture(Value):
         return self.max_points or max(PAPER_POINTS, task.points)
 
     def block_weights(self) -> int:
-        attention = 4 * self.width * self.heads * self.d_head * self.has_attention
-        return self.layers * (attention + 8 * self.width**2 * self.has_mlp)
+        mixer = self.mixer_class.weight_count(self) if self.has_attention else 0
+        mlp = 8 * self.width**2 if self.has_mlp else 0
+        return self.layers * (mixer + mlp)
 
-    def activations(self, points: int) -> int:
+    def weight_count(self, task: Task) -> int:
+        """Those of the matrices. Biases and gains add little."""
+        rows = max(task.dim, task.y_dim) + task.y_dim
+        if self.positions == "learned":
+            rows += task.layout.token_count(self.capacity(task))
+        return self.block_weights() + rows * self.width
+
+    def activations(self, task: Task) -> int:
+        tokens = task.layout.token_count(task.points)
+        return self.layers * self.block_activations(tokens) + tokens * task.y_dim
+
+    def block_activations(self, tokens: int) -> int:
         """Roughly how many numbers one block computes for one prompt."""
-        tokens = token_count(points)
-        per_head = 4 * self.d_head + 2 * tokens
-        return tokens * (14 * self.width + self.heads * per_head * self.has_attention)
+        kept, _ = self._mixer_work(tokens)
+        return tokens * (14 * self.width + kept)
 
+    def flops(self, task: Task) -> float:
+        tokens = task.layout.token_count(task.points)
+        _, products = self._mixer_work(tokens)
+        return 2.0 * tokens * (self.block_weights() + self.layers * products)
 
-@dataclass
-class LensConfig:
-    """The fields of HookedTransformerConfig that TransformerLens's tools read from `model.cfg`."""
-
-    n_layers: int
-    n_heads: int
-    d_model: int
-    d_head: int
-    d_mlp: int
-    d_vocab: int
-    d_vocab_out: int
-    n_ctx: int
-    attn_only: bool
-    normalization_type: str | None
-    act_fn: str = "gelu_new"
-    eps: float = 1e-5
-    n_key_value_heads: None = None
-    device: str = "cpu"
-
-    @classmethod
-    def of(cls, architecture: Architecture, task: Task) -> Self:
-        return cls(
-            n_layers=architecture.layers,
-            n_heads=architecture.heads,
-            d_model=architecture.width,
-            d_head=architecture.d_head,
-            d_mlp=4 * architecture.width,
-            d_vocab=task.dim,
-            d_vocab_out=task.y_dim,
-            n_ctx=token_count(architecture.capacity(task)),
-            attn_only=not architecture.has_mlp,
-            normalization_type="LN" if architecture.layer_norm else None,
-        )
+    def _mixer_work(self, tokens: int) -> tuple[int, int]:
+        return self.mixer_class.work_per_token(self, tokens) if self.has_attention else (0, 0)

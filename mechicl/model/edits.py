@@ -7,20 +7,29 @@ import torch
 from torch import nn
 from transformer_lens.hook_points import HookPoint
 
-# PyTorch's own tables, so that hooks added without TransformerLens count too.
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PLAIN_PARTS = (HookPoint, nn.Identity, nn.ModuleList)
+_OWN = "_is_own_part"
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """It reads PyTorch's own tables, so that hooks added without TransformerLens count too."""
     # torch.compile overlooks later changes to these tables, unless they are read through vars().
-    return sum(len(vars(module)[table]) for table in _HOOK_TABLES) > 0
+    tables = vars(module)
+    forward = len(tables["_forward_hooks"]) + len(tables["_forward_pre_hooks"])
+    return forward + len(tables["_backward_hooks"]) + len(tables["_backward_pre_hooks"]) > 0
+
+
+def mark_as_own(module: nn.Module) -> None:
+    """Record that a blueprint made these parts, so that only later replacements are foreign."""
+    for part in module.modules():
+        vars(part)[_OWN] = type(part)
 
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether a user's own code stands in for a part or a hook point."""
-    ours = type(module) in _PLAIN_PARTS or type(module).__module__.startswith("mechicl.model.")
-    return not ours or "forward" in vars(module)
+    kind, fields = type(module), vars(module)
+    ours = kind in _PLAIN_PARTS or kind.__module__.startswith("mechicl.")
+    return not (ours or fields.get(_OWN) is kind) or "forward" in fields
 
 
 def is_hooked(*modules: nn.Module) -> bool:
@@ -36,7 +45,7 @@ def digest(model: nn.Module) -> int:
     """
     parts = [(name, type(part), is_foreign(part)) for name, part in model.named_modules() if name]
     total = crc32(repr(parts).encode())
-    for weight in model.parameters():
+    for weight in (*model.parameters(), *model.buffers()):
         total = crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data, total)
     return total
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mechicl.model.transformer import Transformer
 from mechicl.seeding import Stream, generator
+from mechicl.tasks.layouts import Symbols
 
 
 def _waves(positions: int, width: int) -> Float[Tensor, "pos d_model"]:
@@ -26,7 +27,11 @@ def initialise(model: Transformer, seed: int, *, gpt2: bool = True) -> Transform
     rng = generator(Stream.FIXED, f"weights{seed}")
     width, layers = model.cfg.d_model, model.cfg.n_layers
     std = 0.02 if gpt2 else 0.5 / sqrt(width)
-    fan_ins = {"embed": model.task.dim, "unembed": width}
+    fan_ins = {"embed": model.cfg.d_vocab, "unembed": width}
+    if isinstance(model.layout, Symbols):
+        fan_ins["embed"] = 1  # a symbol reads one row of the table
+        if gpt2:
+            del fan_ins["embed"]
     for name, weight in model.named_parameters():
         part, *_, leaf = name.split(".")
         values = torch.empty(weight.shape)

@@ -1,10 +1,14 @@
 """The affine map that every layer uses, by the quickest route that gives the same answer."""
 
 import platform
+from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from jaxtyping import Float
+from torch import Tensor, nn
 from torch.nn import functional
+
+Residual: TypeAlias = Float[Tensor, "batch _pos d_model"]
 
 # oneDNN multiplies in float32 twice as fast as PyTorch's default does on AMD processors, and can
 # apply GELU on the way. Its operator has no derivative, and costs more to set up.
@@ -12,6 +16,10 @@ _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
 _ONEDNN_FROM_PRODUCTS = 2**21
+
+
+def zeros(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape))
 
 
 def as_autocast(values: Tensor) -> Tensor:

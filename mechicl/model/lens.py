@@ -1,13 +1,17 @@
-"""Guards for those of TransformerLens's tools that assume what does not hold here."""
+"""TransformerLens's hooks and caches, with guards where its tools assume what does not hold."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
 
-from torch import Tensor
-from transformer_lens import ActivationCache
+from torch import Tensor, nn
+from transformer_lens import ActivationCache, HookedRootModule
+from transformer_lens.hook_points import HookPoint
 
-from mechicl.errors import UserError
+from mechicl.errors import NotApplicable, UserError, look_up
+from mechicl.tasks.layouts import Layout, Symbols
 
 # For each kind of LayerNorm, the weights and biases that read its output.
 _READERS = {
@@ -65,3 +69,92 @@ def refuse_patching_by_position() -> None:
             'tokens. Use mechicl.probes.activation_patching(model, by="position"), or give '
             "generic_activation_patch an index_df that lists them."
         )
+
+
+class LensModule(HookedRootModule):
+    """`hook_dict` holds the hook points that filters and caches see. Any can be hooked by name."""
+
+    layout: Layout
+    all_hook_points: dict[str, HookPoint]
+
+    def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        """Every module, under the name that hooks go by."""
+        return self.named_modules()
+
+    def part(self, name: str) -> nn.Module:
+        """The hook point or other part, or the module that a user has put in its place."""
+        try:
+            return self._part(name)
+        except AttributeError:
+            raise NotApplicable(f"{self.name} has no {name}, which this probe needs.") from None
+
+    def _part(self, name: str) -> nn.Module:
+        return self.get_submodule(name)
+
+    def setup(self) -> None:
+        self.mod_dict = {name: part for name, part in self.named_parts() if name}
+        self.all_hook_points = {}
+        for name, part in self.mod_dict.items():
+            if isinstance(part, HookPoint):
+                part.name, self.all_hook_points[name] = name, part
+
+    @property
+    def hook_dict(self) -> dict[str, HookPoint]:  # type: ignore[override]
+        hidden = self._hidden_hook_points()
+        return {n: point for n, point in self.all_hook_points.items() if not n.endswith(hidden)}
+
+    def _hidden_hook_points(self) -> tuple[str, ...]:
+        return ()
+
+    def hook_points(self) -> Any:
+        return self.all_hook_points.values()
+
+    @contextmanager
+    def hooks(self, *args: Any, **options: Any) -> Iterator[Self]:
+        if not isinstance(self.layout, Symbols):
+            refuse_patching_by_position()
+        self.setup()  # a part may have been replaced, whose old hook points no pass reaches
+        with super().hooks(*args, **options):
+            yield self
+
+    def add_hook(self, *args: Any, **options: Any) -> None:
+        self.setup()
+        super().add_hook(*args, **options)
+
+    def run_with_cache(  # type: ignore[override]
+        self,
+        *inputs: Any,
+        remove_batch_dim: bool = False,
+        return_cache_object: bool = True,
+        **options: Any,
+    ) -> tuple[Any, Any]:
+        if options.get("incl_bwd") and options.setdefault("return_type", "loss") != "loss":
+            raise UserError('incl_bwd differentiates the loss, so return_type must be "loss".')
+        output, cache = super().run_with_cache(
+            *inputs, remove_batch_dim=remove_batch_dim, **options
+        )
+        if return_cache_object:
+            return output, Cache(cache, self, has_batch_dim=not remove_batch_dim)
+        return output, cache
+
+    def get_caching_hooks(
+        self, names_filter: Any = None, *args: Any, **options: Any
+    ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
+        """As TransformerLens's, but a wrong name is an error and the cache holds copies."""
+        self.setup()
+        if names_filter is None or callable(names_filter):
+            names = list(filter(names_filter, self.hook_dict))
+        else:
+            names = [names_filter] if isinstance(names_filter, str) else list(names_filter)
+        if not names:
+            raise UserError("names_filter matches no hook point. See model.hook_dict.")
+        # TransformerLens looks only in `hook_dict`, which may hide a point that was named.
+        chosen = HookedRootModule()
+        chosen.hook_dict = {n: look_up("hook point", n, self.all_hook_points) for n in names}
+        cache, forward, backward = chosen.get_caching_hooks(None, *args, **options)
+        self.is_caching = True
+        return cache, [(name, partial(_save_copy, save)) for name, save in forward], backward
+
+
+def _save_copy(save: Callable[..., None], activation: Tensor, hook: HookPoint) -> None:
+    save(activation.detach().clone(), hook=hook)

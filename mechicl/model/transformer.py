@@ -1,112 +1,237 @@
-"""The one transformer that is trained and probed."""
+"""The transformer: a read-in, blocks with a mixer and an MLP, and a read-out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import replace
-from functools import partial
+from operator import attrgetter
 from typing import Any, Self, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
+from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
-from mechicl.errors import UserError, look_up
+from mechicl.errors import NotApplicable, UserError
 from mechicl.hardware import full_precision
-from mechicl.model import tokens as layout
-from mechicl.model.architecture import Architecture, LensConfig
-from mechicl.model.edits import digest, has_hooks, is_hooked
+from mechicl.model.architecture import Architecture
+from mechicl.model.base import MatrixView, Model, Outputs, ReturnType
+from mechicl.model.block import Block
+from mechicl.model.edits import is_hooked
 from mechicl.model.export import to_transformer_lens
+from mechicl.model.kernels import Residual
 from mechicl.model.label_scale import causal_scale, normalise
-from mechicl.model.layers import Block, Embed, PosEmbed, Residual, Unembed, norm_if
-from mechicl.model.lens import Cache, fold_norms, refuse_patching_by_position
-from mechicl.model.origin import Origin
-from mechicl.model.tokens import ALL_TOKENS, X_TOKENS, Places, Tokens
-from mechicl.predictor import Inputs, Labels, as_prompts, at_each_query
+from mechicl.model.layers import Embed, PosEmbed, SymbolEmbed, Unembed, norm_if
+from mechicl.model.lens import fold_norms
+from mechicl.model.lens_config import SWITCHES, LensConfig
+from mechicl.model.mixers.attention import Places
+from mechicl.model.sites import LABEL_SCALE, Site
+from mechicl.predictor import Inputs, Labels, at_each_query
 from mechicl.tasks import Task
-
-# Activations of one block for one batch of `predict`: the CPU's stay in cache, a GPU's fill it.
-_BATCH_NUMBERS = {"cpu": 2**23, "cuda": 2**28}
+from mechicl.tasks.layouts import ALL_TOKENS, Symbols, Tokens
 
 
-def _stacked(part: str, weight: str) -> property:
-    return property(
-        lambda model: torch.stack([getattr(getattr(b, part), weight) for b in model.blocks])
-    )
+def _weight(path: str) -> property:
+    return property(lambda model: model.weight(path))
 
 
-class Transformer(HookedRootModule):
-    """A hooked transformer on real-valued tokens, for prompts shaped like `task`'s."""
+def _stacked(path: str) -> property:
+    def stack(model: "Transformer") -> Tensor:
+        return torch.stack([model.weight(f"blocks.{n}.{path}") for n in range(len(model.blocks))])
 
-    W_Q, W_K = _stacked("attn", "W_Q"), _stacked("attn", "W_K")
-    W_V, W_O = _stacked("attn", "W_V"), _stacked("attn", "W_O")
-    W_in, W_out = _stacked("mlp", "W_in"), _stacked("mlp", "W_out")
+    return property(stack)
+
+
+def _switch(name: str) -> Any:
+    def set_use(model: "Transformer", use: bool) -> None:
+        if use and not any(point.endswith(SWITCHES[name]) for point in model.all_hook_points):
+            raise NotApplicable(f"{model.name} has no {SWITCHES[name][0]}.")
+        setattr(model.cfg, name, use)
+
+    return set_use
+
+
+class Transformer(Model):
+    """A hooked transformer on real-valued tokens or on symbols, as its task has them."""
+
+    W_E, W_pos = _weight("embed.W_E"), _weight("pos_embed.W_pos")
+    W_U, b_U = _weight("unembed.W_U"), _weight("unembed.b_U")
+    W_Q, W_K, W_V, W_O = (_stacked(f"attn.W_{letter}") for letter in "QKVO")
+    b_Q, b_K, b_V, b_O = (_stacked(f"attn.b_{letter}") for letter in "QKVO")
+    W_in, W_out = _stacked("mlp.W_in"), _stacked("mlp.W_out")
+    b_in, b_out = _stacked("mlp.b_in"), _stacked("mlp.b_out")
+    set_use_attn_result, set_use_attn_in = _switch("use_attn_result"), _switch("use_attn_in")
+    set_use_split_qkv_input = _switch("use_split_qkv_input")
+    set_use_hook_mlp_in = _switch("use_hook_mlp_in")
 
     def __init__(self, architecture: Architecture, task: Task) -> None:
-        super().__init__()
-        self.architecture, self.task = architecture, task
-        self._name: str | None = None
-        self._origin: Origin | None = None
-        self._loaded_digest = 0
+        super().__init__(architecture, task)
+        self.architecture = architecture
         self._cfg = cfg = LensConfig.of(architecture, task)
+        has_symbols = isinstance(self.layout, Symbols)
         if architecture.normalise_labels:
+            if has_symbols:
+                raise UserError("model.normalise_labels needs numbers, and these are symbols.")
             self.hook_label_scale, self.hook_output_scale = HookPoint(), HookPoint()
-        self.embed, self.hook_embed = Embed(cfg), HookPoint()
+            self._sites.append(Site(architecture.layers - 1, LABEL_SCALE))
+        self.embed, self.hook_embed = SymbolEmbed(cfg) if has_symbols else Embed(cfg), HookPoint()
         if architecture.positions == "learned":
             self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
         blocks = nn.ModuleList(Block(architecture, cfg) for _ in range(architecture.layers))
         self.blocks = cast(list[Block], blocks)
         self.ln_final = norm_if(architecture.has_final_norm, cfg)
         self.unembed = Unembed(cfg)
+        for layer, block in enumerate(self.blocks):
+            self._sites += block.sites(layer)
         self.setup()
-        self.eval()  # nothing here differs in training, and TransformerLens's tools ask for it
+        self.eval()  # TransformerLens's tools ask for it
 
-    @property
-    def origin(self) -> Origin | None:
-        """The run that the model was loaded from, and what has been done to it since."""
-        if self._origin is None:
+    def forward(
+        self,
+        input: Tokens | Residual,
+        return_type: ReturnType = "logits",
+        loss_per_token: bool = False,
+        *,
+        start_at_layer: int | None = None,
+        stop_at_layer: int | None = None,
+        tokens: Tokens | None = None,
+    ) -> Any:
+        """The read-out at every token, or what the options ask for, as in HookedTransformer.
+
+        With `start_at_layer`, `input` is the stream that enters that block, and `tokens` are those
+        that it came from. With `stop_at_layer`, the result is the stream that would enter that one.
+        """
+        if start_at_layer is None:
+            tokens = input
+            residual, scale = self._read_in(tokens)
+        else:
+            residual, scale = self._resume(input, tokens, needs_scale=stop_at_layer is None)
+        for block in list(self.blocks)[start_at_layer:stop_at_layer]:
+            residual = block(residual)
+        if stop_at_layer is not None:
+            return residual
+        return self._returned(self._read_out(residual, scale), tokens, return_type, loss_per_token)
+
+    def _read_in(
+        self, tokens: Tokens, queries: Tokens | None = None, places: Places | None = None
+    ) -> tuple[Residual, Tensor | None]:
+        """The stream that enters the first block, and the labels' scale if it is taken out."""
+        self._check_tokens(tokens)
+        scale = self._label_scale(tokens)
+        if scale is not None:
+            tokens = normalise(tokens, self.layout.labels, scale)
+        if queries is not None:
+            tokens = torch.cat([tokens, queries], dim=1)
+        with torch.autocast(tokens.device.type, enabled=False):
+            residual = self.hook_embed(self.embed(tokens))
+        if self.architecture.positions == "learned":
+            residual = residual + self.hook_pos_embed(self.pos_embed(tokens, places))
+        return residual, scale
+
+    def _resume(
+        self, residual: Residual, tokens: Tokens | None, needs_scale: bool
+    ) -> tuple[Residual, Tensor | None]:
+        if residual.ndim != 3 or residual.shape[-1] != self.architecture.width:
+            raise UserError(
+                f"With start_at_layer, expected the stream as [batch, pos, "
+                f"{self.architecture.width}], got {list(residual.shape)}."
+            )
+        if tokens is None and needs_scale and self.architecture.normalise_labels:
+            raise UserError("The label scale is not in the stream, so pass tokens= too.")
+        # A copy, so that a hook which edits in place cannot reach the caller's.
+        return residual.clone(), None if tokens is None else self._label_scale(tokens)
+
+    def _label_scale(self, tokens: Tokens) -> Tensor | None:
+        if not self.architecture.normalise_labels:
             return None
-        hooks = tuple(name or "the model" for name, part in self.named_modules() if has_hooks(part))
-        edited = digest(self) != self._loaded_digest
-        if not (hooks or edited):
-            return self._origin
-        return replace(self._origin, hooks=hooks, edited=edited, family=f"changed {id(self)}")
+        return self.hook_label_scale(causal_scale(tokens, self.layout.labels))
 
-    @origin.setter
-    def origin(self, origin: Origin | None) -> None:
-        self._origin, self._loaded_digest = origin, digest(self)
+    def _read_out(
+        self, residual: Residual, scale: Tensor | None, rows: slice = ALL_TOKENS
+    ) -> Outputs:
+        """`residual` holds only the tokens `rows`, and `scale` holds all."""
+        with torch.autocast(residual.device.type, enabled=False):
+            output = self.unembed(self.ln_final(residual))
+        return output if scale is None else output * self.hook_output_scale(scale)[:, rows]
 
-    @property
-    def name(self) -> str:
-        """The name that the user gave, or else the run's, marked if the model has been changed."""
-        origin = None if self._name else self.origin
-        if origin and (origin.edited or origin.hooks):
-            return f"{origin.name} ({'edited' if origin.edited else 'hooked'})"
-        return self._plain_name
+    def outputs(self, tokens: Tokens) -> Outputs:
+        if self._needs_every_row():
+            return super().outputs(tokens)
+        return self._outputs_from(0, *self._read_in(tokens))
 
-    @name.setter
-    def name(self, name: str | None) -> None:
-        self._name = name
+    def outputs_from(self, layer: int, residual: Residual, tokens: Tokens) -> Outputs:
+        """`outputs`, given the stream that enters `layer` in a pass over the same tokens."""
+        if self._needs_every_row():
+            return self(residual, start_at_layer=layer, tokens=tokens)[:, self.layout.queries]
+        return self._outputs_from(layer, *self._resume(residual, tokens, needs_scale=True))
 
-    @property
-    def _plain_name(self) -> str:
-        return self._name or (self._origin.name if self._origin else "transformer")
+    def _outputs_from(self, layer: int, residual: Residual, scale: Tensor | None) -> Outputs:
+        """Nothing reads the last block's other rows, so it works on the queries alone."""
+        *earlier, last = self.blocks
+        for block in earlier[layer:]:
+            residual = block(residual)
+        rows = self.layout.queries
+        return self._read_out(last.at(residual, rows), scale, rows)
 
-    @property
-    def is_hooked(self) -> bool:
-        """Whether a user's code runs anywhere in a pass, as a hook or in place of a part."""
-        _, *parts = self.modules()
-        return has_hooks(self) | is_hooked(*parts)
+    def _needs_every_row(self) -> bool:
+        if self.layout.queries == ALL_TOKENS:
+            return True
+        if torch.compiler.is_compiling():
+            # Reading every part's hooks has the code compiled again when any of them changes.
+            return self.is_hooked | is_hooked(self)
+        tail = (self.blocks[-1], self.ln_final, self.unembed)
+        return is_hooked(self, *(module for part in tail for module in part.modules()))
 
-    @property
-    def device(self) -> torch.device:
-        return self.embed.W_E.device
+    @torch.no_grad()
+    @full_precision()
+    def predict_queries(self, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
+        """Prediction i at `queries[:, i]` in place of x_i. Attention needs only one pass."""
+        xs, ys = self.layout.checked(xs, ys)
+        # A caller's hooks expect plain prompts.
+        if self.is_hooked or is_hooked(self) or not self.blocks[0].takes_places:
+            return at_each_query(self.predict, xs, ys, queries)
+        tokens, asked = self.to_tokens(xs, ys), self.to_tokens(queries, ys)[:, self.layout.queries]
+        outputs = [self._outputs_at(tokens[b], asked[b]) for b in self.batches(tokens)]
+        return self.finished(torch.cat(outputs), ys)
+
+    def _outputs_at(self, tokens: Tokens, queries: Tokens) -> Outputs:
+        """The queries join as further tokens, each at the position of the x that it stands for."""
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        places = torch.cat([places, places[self.layout.queries]])
+        residual, scale = self._read_in(tokens, queries, places)
+        *earlier, last = self.blocks
+        for block in earlier:
+            residual = block.at(residual, ALL_TOKENS, places)
+        residual = last.at(residual, slice(tokens.shape[1], None), places)
+        return self._read_out(residual, scale, self.layout.queries)
+
+    def activations(self, points: int) -> int:
+        tokens = self.layout.token_count(points)
+        return max(self.architecture.block_activations(tokens), tokens * self.task.y_dim)
+
+    def matrices(self) -> dict[str, MatrixView]:
+        return {
+            f"blocks.{layer}.{name}": view
+            for layer, block in enumerate(self.blocks)
+            for name, view in block.matrices().items()
+        }
+
+    def _why_no_more_room(self) -> str:
+        if self.architecture.positions != "learned":
+            return ""
+        return " Its table of learned positions ends there; model.max_points sets that."
+
+    def _hidden_hook_points(self) -> tuple[str, ...]:
+        off = [points for switch, points in SWITCHES.items() if not getattr(self._cfg, switch)]
+        return tuple(point for points in off for point in points)
+
+    def weight(self, path: str) -> Tensor:
+        try:
+            return attrgetter(path)(self)
+        except AttributeError:
+            raise NotApplicable(f"{self._plain_name} has no weight {path}.") from None
 
     @property
     def cfg(self) -> LensConfig:
-        self._cfg.device = str(self.device)
+        self._cfg.device, self._cfg.dtype = str(self.device), self.dtype
         return self._cfg
 
     @property
@@ -117,148 +242,13 @@ class Transformer(HookedRootModule):
     def OV(self) -> FactoredMatrix:
         return FactoredMatrix(self.W_V, self.W_O)
 
-    def forward(
-        self,
-        tokens: Tokens,
-        *,
-        rows: slice = ALL_TOKENS,
-        resume: tuple[int, Residual] | None = None,
-        queries: Inputs | None = None,
-        bf16: bool = False,
-    ) -> Float[Tensor, "batch row y_dim"]:
-        """The read-out at the tokens `rows`. Predictions are those at x tokens.
-
-        `resume` is a layer and the residual stream that enters it, kept from an earlier pass
-        over the same tokens. `queries` join as further tokens, each standing in for its x.
-        With `bf16`, the blocks multiply in bfloat16 and all else is float32.
-        """
-        self._check_tokens(tokens)
-        scale = places = None
-        if self.architecture.normalise_labels:
-            scale = self.hook_label_scale(causal_scale(tokens))
-            tokens = normalise(tokens, scale)
-        if queries is not None:
-            tokens, places = layout.with_queries(tokens, queries)
-            scale = None if scale is None else scale[:, places]
-        first = resume[0] if resume else 0
-        residual = resume[1].clone() if resume else self._read_in(tokens, places)
-        # Nothing reads the last block's other rows, unless a hook does.
-        trim = not is_hooked(*self._tail())
-        if torch.compiler.is_compiling():
-            # Reading every part's hooks has the code compiled again when any of them changes.
-            trim = not self.is_hooked
-        with torch.autocast(tokens.device.type, torch.bfloat16, bf16, cache_enabled=False):
-            for layer in range(first, len(self.blocks) - 1):
-                residual = self.blocks[layer](residual, ALL_TOKENS, places)
-            residual = self.blocks[-1](residual, rows if trim else ALL_TOKENS, places)
-        output = self.unembed(self.ln_final(residual))[:, ALL_TOKENS if trim else rows]
-        return output if scale is None else output * self.hook_output_scale(scale)[:, rows]
-
-    def _tail(self) -> list[nn.Module]:
-        parts = (self.blocks[-1], self.ln_final, self.unembed)
-        return [module for part in parts for module in part.modules()]
-
-    def _read_in(self, tokens: Tokens, places: Places | None) -> Residual:
-        residual = self.hook_embed(self.embed(tokens))
-        if self.architecture.positions == "learned":
-            residual = residual + self.hook_pos_embed(self.pos_embed(tokens, places))
-        return residual
-
-    def _check_tokens(self, tokens: Tokens) -> None:
-        if tokens.ndim != 3 or tokens.shape[-1] != self.task.dim:
-            raise UserError(
-                f"Expected tokens of shape [batch, pos, {self.task.dim}], got "
-                f"{list(tokens.shape)}. model.to_tokens(xs, ys) makes them."
-            )
-        self.require_room(layout.point_count(tokens.shape[1]))
-
-    @property
-    def max_points(self) -> int:
-        return self.architecture.capacity(self.task)
-
-    def require_room(self, points: int) -> None:
-        if points > self.max_points:
-            learned = self.architecture.positions == "learned"
-            reason = " Its table of learned positions ends there; model.max_points sets that."
-            raise UserError(
-                f"{self._plain_name} takes prompts of at most {self.max_points} points, and this "
-                f"one has {points}.{reason if learned else ''}"
-            )
-
-    def to_tokens(self, xs: Inputs, ys: Labels) -> Tokens:
-        xs, ys = as_prompts(xs, ys)
-        if (xs.shape[-1], ys.shape[-1]) != (self.task.dim, self.task.y_dim):
-            raise UserError(
-                f"{self.name} takes inputs of dimension {self.task.dim} and labels of dimension "
-                f"{self.task.y_dim}, got {xs.shape[-1]} and {ys.shape[-1]}."
-            )
-        return layout.to_tokens(xs, ys).to(self.embed.W_E)
-
-    def batches(self, tokens: Tokens) -> Iterator[slice]:
-        """Row ranges that bound a pass's memory."""
-        if self.is_hooked:
-            return iter([slice(None)])  # a caller's hooks may hold tensors for the whole batch
-        per_prompt = self.architecture.activations(layout.point_count(tokens.shape[1]))
-        size = max(1, _BATCH_NUMBERS.get(self.device.type, 2**26) // per_prompt)
-        return (slice(start, start + size) for start in range(0, len(tokens), size))
-
-    @torch.no_grad()
-    @full_precision()
-    def predict(self, xs: Inputs, ys: Labels) -> Labels:
-        xs, ys = as_prompts(xs, ys)
-        tokens = self.to_tokens(xs, ys)
-        return torch.cat([self(tokens[b], rows=X_TOKENS) for b in self.batches(tokens)]).to(ys)
-
-    @torch.no_grad()
-    @full_precision()
-    def predict_queries(self, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
-        """Prediction i at `queries[:, i]` in place of x_i, all in one pass."""
-        xs, ys = as_prompts(xs, ys)
-        if self.is_hooked:  # a caller's hooks expect plain prompts
-            return at_each_query(self.predict, xs, ys, queries)
-        tokens, asked = self.to_tokens(xs, ys), self.to_tokens(queries, ys)[:, X_TOKENS]
-        rows = slice(tokens.shape[1], None)
-        outputs = [self(tokens[b], rows=rows, queries=asked[b]) for b in self.batches(tokens)]
-        return torch.cat(outputs).to(ys)
-
-    @contextmanager
-    def hooks(self, *args: Any, **options: Any) -> Iterator[Self]:
-        refuse_patching_by_position()
-        self.setup()  # a part may have been replaced, whose old hook points no pass reaches
-        with super().hooks(*args, **options):
-            yield self
-
-    def add_hook(self, *args: Any, **options: Any) -> None:
-        self.setup()
-        super().add_hook(*args, **options)
-
-    def run_with_cache(  # type: ignore[override]
-        self, tokens: Tokens, *, remove_batch_dim: bool = False, **options: Any
-    ) -> tuple[Tensor, ActivationCache]:
-        output, cache = super().run_with_cache(tokens, remove_batch_dim=remove_batch_dim, **options)
-        return output, Cache(cache, self, has_batch_dim=not remove_batch_dim)
-
-    def get_caching_hooks(
-        self, names_filter: Any = None, *args: Any, **options: Any
-    ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
-        """As TransformerLens's, but a wrong name is an error and the cache holds copies."""
-        self.setup()
-        if names_filter is not None and not callable(names_filter):
-            names_filter = [names_filter] if isinstance(names_filter, str) else list(names_filter)
-            for name in names_filter:
-                look_up("hook point", name, self.hook_dict)
-        cache, forward, backward = super().get_caching_hooks(names_filter, *args, **options)
-        if not forward:
-            raise UserError("names_filter matches no hook point. See model.hook_dict.")
-        return cache, [(name, partial(_save_copy, save)) for name, save in forward], backward
-
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
     ) -> Float[Tensor, " d_model"]:
         """The output biases that blocks add to the residual stream before `layer`."""
-        biases = [torch.zeros_like(self.embed.b_E)]
+        biases = [torch.zeros_like(self.W_E[0])]
         if self.architecture.has_attention:
-            biases += [block.attn.b_O for block in self.blocks[: layer + mlp_input]]
+            biases += list(self.b_O[: layer + mlp_input])
         if self.architecture.has_mlp and include_mlp_biases:
             biases += [block.mlp.b_out for block in self.blocks[:layer]]
         return torch.stack(biases).sum(0)
@@ -285,7 +275,3 @@ class Transformer(HookedRootModule):
                 f"{self._plain_name} has hooks or replaced parts, which would not work the same "
                 "in this copy. Make the copy first, and add them to it."
             )
-
-
-def _save_copy(save: Callable[..., None], activation: Tensor, hook: HookPoint) -> None:
-    save(activation.detach().clone(), hook=hook)

@@ -101,7 +101,7 @@ class Scheduler:
         jobs = []
         for stack in stacks.values():
             members, spec = list(stack.items()), next(iter(stack.values()))
-            numbers = spec.batch_size * spec.model.layers * spec.model.activations(spec.task.points)
+            numbers = spec.batch_size * spec.model.activations(spec.task)
             size = max(1, min(STACK_MODELS, STACK_NUMBERS // numbers)) if self.on_gpu else 1
             for start in range(0, len(members), size):
                 dumps = {str(folder): each.dump() for folder, each in members[start : start + size]}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.stateless import _reparametrize_module
 
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS
 from mechicl.training.padded import PaddedStep
 from mechicl.training.spec import RunSpec
 from mechicl.training.step import GRADIENT_LIMIT
@@ -40,9 +40,8 @@ class Stack(PaddedStep):
 
     def predict(self, tokens: Tensor) -> Tensor:
         def one(weights: dict[str, Tensor], own: Tensor) -> Tensor:
-            return functional_call(
-                self.model, weights, (own,), {"rows": X_TOKENS, "bf16": self.bf16}
-            )
+            with _reparametrize_module(self.model, weights):
+                return super(Stack, self).predict(own)
 
         # Under vmap, fused attention cannot tell that a backward pass follows, which then fails.
         with sdpa_kernel(SDPBackend.MATH):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mechicl.hardware import full_precision, has_bf16_units
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, to_tokens
+from mechicl.model.tokens import to_tokens
 from mechicl.predictor import Inputs, Labels
 from mechicl.training.muon import Muon
 from mechicl.training.recipes import RECIPES
@@ -84,7 +84,8 @@ class Step:
             self._shrink_heads()
 
     def predict(self, tokens: Float[Tensor, "*members batch pos token_dim"]) -> Tensor:
-        return self.model(tokens, rows=X_TOKENS, bf16=self.bf16)
+        with torch.autocast(tokens.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return self.model.outputs(tokens)
 
     def clip(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.weights.values(), GRADIENT_LIMIT, foreach=True)

@@ -35,7 +35,7 @@ def training_bytes(spec: RunSpec) -> int:
     # Weights, gradients, two moments and a checkpoint's copy; then what backward keeps.
     tables = model.width * 2 * (model.capacity(spec.task) + spec.task.dim)
     numbers = 6 * (model.block_weights() + tables)
-    numbers += spec.batch_size * model.layers * model.activations(spec.task.points)
+    numbers += spec.batch_size * model.activations(spec.task)
     return 4 * numbers
 
 

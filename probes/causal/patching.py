@@ -13,7 +13,7 @@ from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.hooks import LABEL_SCALE, Edit, Replay, Site, all_sites, hooked, measurement, record
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, Tokens
+from mechicl.model.tokens import Tokens
 from mechicl.predictor import Inputs, Labels
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
@@ -128,7 +128,7 @@ def apply_patches(
                 for patch in tracked("Patching", patches)
             ]
             # Both by the same kernels, so that equal prompts leave a gap of exactly 0.
-            good = model(all_clean[rows], rows=X_TOKENS)[:, -1:]
+            good = model.outputs(all_clean[rows])[:, -1:]
             bad = replay.predict(last, held)[:, -1:]
             moved = torch.stack(outputs, dim=1) - bad
             gap = (good - bad).expand_as(moved)

@@ -9,7 +9,6 @@ from torch import Tensor
 from mechicl.errors import NotApplicable
 from mechicl.hooks import hooked, measurement, record
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.behaviour.responses import responses_of
@@ -64,7 +63,7 @@ class _Frozen:
         with hooked(
             self.model, {name: partial(_constant, kept) for name, kept in self.cache.items()}
         ):
-            return self.model(self.model.to_tokens(xs, factor * ys), rows=X_TOKENS)[:, -1, 0]
+            return self.model.outputs(self.model.to_tokens(xs, factor * ys))[:, -1, 0]
 
 
 def _constant(kept: Tensor, _: Tensor) -> Tensor:

@@ -1,0 +1,9 @@
+"""The layers that move information between tokens. Each file here holds one."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from mechicl.model.mixers.base import MIXERS, Mixer
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

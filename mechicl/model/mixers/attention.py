@@ -1,0 +1,157 @@
+"""Attention, with HookedTransformer's hook names, weight names and shapes.
+
+It takes a fused kernel while nothing hooks the points that the kernel would skip.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn import functional
+from transformer_lens import FactoredMatrix
+from transformer_lens.hook_points import HookPoint
+
+from mechicl.model.edits import is_hooked
+from mechicl.model.kernels import Residual, affine, as_autocast, zeros
+from mechicl.model.matrices import into_heads, out_of_heads
+from mechicl.model.mixers.base import Mixer
+from mechicl.tasks.layouts import ALL_TOKENS
+
+if TYPE_CHECKING:
+    from mechicl.model.architecture import Architecture
+
+PerHead: TypeAlias = Float[Tensor, "batch _pos head d_head"]
+# The normalised stream, or one copy of it for each head.
+Input: TypeAlias = Float[Tensor, "batch _pos *head d_model"]
+# The position that each token takes. Queries come after a prompt's tokens and share its positions.
+Places: TypeAlias = Int[Tensor, " _pos"]
+
+SIGNED_AVERAGING_POWER = 1.5
+_BF16_LANES = 32
+
+
+def _visible(places: Places) -> Bool[Tensor, "query key"]:
+    """A token sees itself, and the prompt's tokens at earlier positions."""
+    order = torch.arange(len(places), device=places.device)
+    return (places < places[:, None]) & (places == order) | (order == order[:, None])
+
+
+def _rotate(vectors: PerHead, places: Places) -> PerHead:
+    """Rotary positions on adjacent pairs of coordinates, with base 10,000."""
+    width, device = vectors.shape[-1], vectors.device
+    rates = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = places[:, None, None] * rates
+    cos, sin, even, odd = angles.cos(), angles.sin(), vectors[..., ::2], vectors[..., 1::2]
+    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+    return rearrange(rotated, "... pair two -> ... (pair two)").to(vectors.dtype)
+
+
+class Attention(Mixer):
+    attends: ClassVar[bool] = True
+
+    def __init__(self, architecture: "Architecture") -> None:
+        super().__init__(architecture)
+        self.kind, self.rotary = architecture.attention, architecture.positions == "rotary"
+        heads, width, d_head = architecture.heads, architecture.width, architecture.d_head
+        self.W_Q, self.W_K, self.W_V = (zeros(heads, width, d_head) for _ in range(3))
+        self.b_Q, self.b_K, self.b_V = (zeros(heads, d_head) for _ in range(3))
+        self.W_O, self.b_O = zeros(heads, d_head, width), zeros(width)
+        if self.kind == "signed-averaging":
+            self.log_slope = zeros(heads)
+        self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
+        if self.rotary:
+            self.hook_rot_q, self.hook_rot_k = HookPoint(), HookPoint()
+        self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
+        self.hook_z, self.hook_result = HookPoint(), HookPoint()
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def forward(
+        self, normed: Input, key_input: Input | None = None, value_input: Input | None = None
+    ) -> Residual:
+        """Keys and values read `normed` too, unless they are given inputs of their own."""
+        if key_input is None or value_input is None:
+            normed = key_input = value_input = as_autocast(normed)  # once for three projections
+        return self._attend(normed, key_input, value_input, ALL_TOKENS, None)
+
+    def at(self, normed: Residual, rows: slice, places: Places | None) -> Residual:
+        """The output at the tokens `rows` alone, with tokens standing at `places`."""
+        if normed.is_cuda and places is None:
+            # Fewer rows need an explicit mask, with which cuDNN can give NaN gradients
+            # (pytorch#196678).
+            return self.forward(normed)[:, rows]
+        normed = as_autocast(normed)
+        return self._attend(normed[:, rows], normed, normed, rows, places)
+
+    def _attend(
+        self, queries: Input, keys: Input, values: Input, rows: slice, places: Places | None
+    ) -> Residual:
+        causal = places is None and rows == ALL_TOKENS
+        places = torch.arange(keys.shape[1], device=keys.device) if places is None else places
+        q = self.hook_q(self.project(queries, self.W_Q, self.b_Q))
+        k = self.hook_k(self.project(keys, self.W_K, self.b_K))
+        v = self.hook_v(self.project(values, self.W_V, self.b_V))
+        if self.rotary:
+            q = self.hook_rot_q(_rotate(q, places[rows]))
+            k = self.hook_rot_k(_rotate(k, places))
+        # Every pass comes this way, so it uses plain views, which cost less than einops's calls.
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # batch head pos d_head
+        z = self._mix(q, k, v, _visible(places)[rows], causal)
+        z = self.hook_z(z.transpose(1, 2))  # batch pos head d_head
+        if is_hooked(self.hook_result):
+            result = einsum(z, self.W_O, "b pos head e, head e d_model -> b pos head d_model")
+            return self.hook_result(result).sum(2) + self.b_O
+        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
+
+    @staticmethod
+    def project(normed: Input, weight: Tensor, bias: Tensor) -> PerHead:
+        if normed.ndim == 4:
+            projected = einsum(normed, weight, "b pos head d, head d e -> b pos head e")
+            return projected + bias.to(projected.dtype)
+        flat = affine(normed, weight.transpose(0, 1).flatten(1), bias.flatten())
+        return flat.unflatten(-1, bias.shape)
+
+    def _mix(
+        self,
+        q: Float[Tensor, "batch head query d_head"],
+        k: Float[Tensor, "batch head key d_head"],
+        v: Float[Tensor, "batch head key d_head"],
+        seen: Bool[Tensor, "query key"],
+        causal: bool,
+    ) -> Float[Tensor, "batch head query d_head"]:
+        """`causal` says that `seen` is the usual triangle, for which kernels need no mask."""
+        if self.kind == "softmax" and not is_hooked(self.hook_attn_scores, self.hook_pattern):
+            if not (q.is_cpu and q.dtype == torch.bfloat16):
+                return functional.scaled_dot_product_attention(
+                    q, k, v, attn_mask=None if causal else seen.contiguous(), is_causal=causal
+                )
+            # Here two matmuls beat the fused kernel, and softmax is twice as fast on whole vectors.
+            filler = -k.shape[2] % _BF16_LANES
+            k, v = (functional.pad(part, (0, 0, 0, filler)) for part in (k, v))
+            seen = functional.pad(seen, (0, filler))
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        if self.kind == "linear":
+            pattern = self.hook_attn_scores(scores * seen) / seen.sum(-1, keepdim=True)
+        else:
+            if self.kind == "signed-averaging":
+                growth = (self.log_slope.exp()[:, None, None] * scores.abs()).log1p()
+                scores = SIGNED_AVERAGING_POWER * scores.sign() * growth
+            mask = torch.where(seen, 0, -torch.inf).to(scores.dtype)
+            pattern = self.hook_attn_scores(scores.add_(mask)).softmax(-1)
+        return self.hook_pattern(pattern) @ v
+
+    def matrices(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {"W_Q": into_heads, "W_K": into_heads, "W_V": into_heads, "W_O": out_of_heads}
+
+    @classmethod
+    def weight_count(cls, architecture: "Architecture") -> int:
+        return 4 * architecture.width * architecture.heads * architecture.d_head
