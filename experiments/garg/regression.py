@@ -35,7 +35,7 @@ def _linear(scale: Scale, **settings: object) -> list[RunSpec]:
 
 def _beside_baselines(bench: Bench, suite: str) -> pd.DataFrame:
     def name_test(table: pd.DataFrame, task: Task) -> pd.DataFrame:
-        return table.assign(test=task.function.kind) if suite == "in-distribution" else table
+        return table.assign(test=task.name) if suite == "in-distribution" else table
 
     tables = [
         bench.each(lambda model: name_test(bench.by_length(model, [suite]), model.task)).assign(

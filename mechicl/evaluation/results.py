@@ -114,11 +114,10 @@ def _tests(asked: Sequence[str | Test], task: Task, predictors: Mapping[str, Any
                 "changed."
             )
         tests.append(replace(test, name=suite.true_name(test, trained)))
-    for test in asked:
-        if isinstance(test, Test):
-            own = replace(test, columns={"suite": _CUSTOM} | test.columns)
-            if own not in tests:
-                tests.append(own)
+    for test in (each for each in asked if isinstance(each, Test)):
+        own = replace(test, columns={"suite": _CUSTOM} | test.columns)
+        if own not in tests:
+            tests.append(own)
     for (_, name), count in Counter((test.columns["suite"], test.name) for test in tests).items():
         if count > 1:
             raise UserError(f"{count} different tests are named {name!r}. Give each its own name.")
