@@ -1,6 +1,6 @@
 """Measurements of a trained model, and interventions on it. Each returns a table or a Predictor."""
 
-from mechicl.hooks import Intervention, ablate
+from mechicl.hooks import Intervention, ablate, intervene
 from mechicl.probes.attention.composition import composition
 from mechicl.probes.attention.copying import copying
 from mechicl.probes.attention.duplicate_token import duplicate_token

@@ -101,7 +101,7 @@ def errors_in_batches_of(numbers):
     model = random_model()
     predictors = [model, probes.ablate(model, "L0H1", "resample"), "ridge", "nearest-neighbours"]
     with (
-        mock.patch.dict("mechicl.model.transformer._BATCH_NUMBERS", cpu=numbers),
+        mock.patch.dict("mechicl.model.base._BATCH_NUMBERS", cpu=numbers),
         mock.patch.dict("mechicl.estimators.base._BATCH_NUMBERS", cpu=numbers),
     ):
         return mechicl.evaluate(predictors, ["in-distribution", "random quadrants"], prompts=20)

@@ -134,7 +134,7 @@ def test_a_hook_made_for_one_length_of_prompt_meets_no_other(model, mode):
 
 
 def test_a_hook_that_holds_the_whole_batch_meets_it_once(model, monkeypatch):
-    monkeypatch.setattr("mechicl.model.transformer._BATCH_NUMBERS", {"cpu": 1})
+    monkeypatch.setattr("mechicl.model.base._BATCH_NUMBERS", {"cpu": 1})
     seen = []
     model.add_hook("blocks.1.hook_resid_pre", lambda value, hook: seen.append(value.shape[:2]))
     predictions(model)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mechicl.errors import UserError
 from mechicl.evaluation.scoring import predictions
+from mechicl.model import Model
 from mechicl.predictor import Predictor
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, SquaredError, Task
@@ -23,7 +24,8 @@ def require_causal(name: str, predictor: Predictor, source: Task | Prompts) -> N
 
     mechicl's own classes are held to the rule by its tests, and are not tried again.
     """
-    if type(predictor).__module__.startswith("mechicl."):
+    wraps_users_code = isinstance(predictor, Model) and predictor.has_users_code
+    if type(predictor).__module__.startswith("mechicl.") and not wraps_users_code:
         return
     points = source.points if isinstance(source, Task) else source.xs.shape[1]
     count = min(max(points, _FEWEST_PROMPTS), _MOST_PROMPTS)

@@ -1,15 +1,8 @@
 """Sites, recording and interventions."""
 
-from mechicl.hooks.interventions import (
-    MODES,
-    REFERENCE_PROMPTS,
-    Ablated,
-    Ablator,
-    Intervention,
-    Mode,
-    ablate,
-    edits_for,
-)
+from mechicl.hooks.ablator import Ablator
+from mechicl.hooks.intervened import Intervened, ablate, intervene, intervened
+from mechicl.hooks.interventions import MODES, Intervention, Mode, edits_for
 from mechicl.hooks.recording import (
     PROMPTS,
     Edit,
@@ -21,6 +14,7 @@ from mechicl.hooks.recording import (
     record,
     require_heads,
 )
+from mechicl.hooks.reference import REFERENCE_PROMPTS
 from mechicl.hooks.sites import (
     Sites,
     all_sites,

@@ -1,196 +1,151 @@
-"""Replacing parts of a model."""
+"""What an intervention is, and the hooks that carry one out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.errors import look_up
-from mechicl.hooks.recording import Edit, Replay, measurement, record
-from mechicl.hooks.sites import Sites, parse_sites
-from mechicl.model import Origin, Transformer
-from mechicl.model.edits import digest
+from mechicl.errors import UserError, look_up
+from mechicl.hooks.recording import Edit
 from mechicl.model.sites import Site
-from mechicl.model.tokens import TOKEN_KINDS, TokenKind, Tokens, point_count
-from mechicl.predictor import Inputs, Labels, as_prompts
-from mechicl.seeding import Stream
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks.layouts import Layout, Symbols, TokenKind
 
 Mode: TypeAlias = Literal["zero", "mean", "resample"]
 MODES: tuple[Mode, ...] = get_args(Mode)
-REFERENCE_PROMPTS = 256
+# A kind of token, or positions, which count from the end if they are negative.
+Where: TypeAlias = TokenKind | int | tuple[int, ...]
+_TEXT = Symbols(count=0)
 
 
 @dataclass(frozen=True)
 class Intervention:
+    """`value` is the tensor of "set" and "add", or the function of "function"."""
+
     sites: tuple[Site, ...]
-    mode: Mode = "mean"
-    tokens: TokenKind = "all"
+    mode: Mode | Literal["set", "add", "function"] = "mean"
+    tokens: Where = "all"
+    value: Tensor | Callable[[Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
-        look_up("replacement", self.mode, dict.fromkeys(MODES))
-        look_up("kind of token", self.tokens, TOKEN_KINDS)
+        modes = MODES if self.is_ablation else ("set", "add", "function")
+        look_up("replacement", self.mode, dict.fromkeys(modes))
+        if isinstance(self.tokens, str):
+            look_up("kind of token", self.tokens, dict.fromkeys(get_args(TokenKind)))
+
+    @property
+    def is_ablation(self) -> bool:
+        return self.value is None
 
     def __str__(self) -> str:
-        where = "" if self.tokens == "all" else f" at {self.tokens}"
+        tokens = ",".join(map(str, self.tokens)) if isinstance(self.tokens, tuple) else self.tokens
+        where = "" if tokens == "all" else f" at {tokens}"
         return f"{'+'.join(map(str, self.sites)) or 'nothing'} ({self.mode}{where})"
 
 
-class Reference:
-    """What replaces an activation, taken from prompts of `task` that are never scored."""
-
-    def __init__(self, model: Transformer, task: Task, seed: int) -> None:
-        self.model, self.task, self.seed = model, task, seed
-        self._drawn: dict[int, Prompts] = {}
-        self._means: dict[tuple[str, int], Tensor] = {}
-        self._means_digest: int | None = None
-
-    def _prompts(self, length: int) -> Tokens:
-        points = max(self.task.points, point_count(length))
-        if points not in self._drawn:
-            task = self.task.replace(points=points, query="next")
-            self._drawn[points] = task.prompts(REFERENCE_PROMPTS, self.seed, Stream.REFERENCE)
-        return self.model.to_tokens(self._drawn[points].xs, self._drawn[points].ys)
-
-    def means(self, names: set[str], tokens: Tokens) -> dict[str, Tensor]:
-        """The mean activation at each position."""
-        length = tokens.shape[1]
-        prompts = self._prompts(length)
-        if self.model.is_hooked:
-            # A hook may act differently from call to call, or on the last position.
-            return self._take_means(names, prompts[:, :length])
-        key = prompts.shape[1]
-        if missing := {name for name in names if (name, key) not in self._means}:
-            taken = self._take_means(missing, prompts)
-            self._means |= {(name, key): mean for name, mean in taken.items()}
-        return {name: self._means[name, key][:, :length].to(tokens) for name in names}
-
-    def forget_stale_means(self) -> None:
-        if (now := digest(self.model)) != self._means_digest:
-            self._means, self._means_digest = {}, now
-
-    def _take_means(self, names: set[str], prompts: Tokens) -> dict[str, Tensor]:
-        totals: dict[str, Tensor] = {}
-        for rows in self.model.batches(prompts):
-            for name, values in record(self.model, prompts[rows], names)[1].items():
-                totals[name] = totals.get(name, 0) + values.sum(0, keepdim=True)
-        return {name: total / len(prompts) for name, total in totals.items()}
-
-    def donors(self, names: set[str], tokens: Tokens) -> dict[str, Tensor]:
-        """The activations of another prompt.
-
-        A hash of the first pair picks it (of the first input alone, for the first token), so that
-        it depends neither on the batch nor on anything that a prediction may not see.
-        """
-        prompts = self._prompts(tokens.shape[1])[:, : tokens.shape[1]]
-        bits = tokens[:, :2].float().contiguous().view(torch.int32).long()
-        first, pair = (bits.sum(-1).cumsum(1) % 1_000_003 % len(prompts)).T[[0, -1]]
-        # A user's hooks expect prompts of the full length.
-        _, start = record(self.model, prompts[first, : None if self.model.is_hooked else 1], names)
-        _, rest = record(self.model, prompts[pair], names)
-        return {name: torch.cat([start[name][:, :1], rest[name][:, 1:]], dim=1) for name in names}
+def is_pattern(hook: str) -> bool:
+    """Whether its activation is [batch, head, query, key]. All others start with [batch, pos]."""
+    return hook.endswith(("hook_pattern", "hook_attn_scores"))
 
 
-def _replace(sites: list[Site], rows: slice, values: Tensor | None, activation: Tensor) -> Tensor:
-    heads = [site.head for site in sites if site.head is not None]
-    where = (slice(None), rows, heads or slice(None))
-    activation = activation.clone()
-    activation[where] = 0 if values is None else values[where]
-    return activation
-
-
-def edits_for(intervention: Intervention, values: dict[str, Tensor]) -> dict[str, Edit]:
-    """Hooks that put `values` at the intervention's sites, or 0 where there are none."""
-    groups, rows = defaultdict(list), TOKEN_KINDS[intervention.tokens]
+def edits_for(
+    intervention: Intervention, replacements: Mapping[str, Tensor], layout: Layout = _TEXT
+) -> dict[str, Edit]:
+    """The edit of each hook point. `replacements` holds the means or donors, if it needs any."""
+    heads: dict[str, list[int | None]] = defaultdict(list)
     for site in intervention.sites:
-        groups[site.hook].append(site)
+        heads[site.hook].append(site.head)
     return {
-        name: partial(_replace, sites, rows, values.get(name)) for name, sites in groups.items()
+        hook: partial(_edit, intervention, layout, hook, chosen, replacements.get(hook))
+        for hook, chosen in heads.items()
     }
 
 
-class Ablator:
-    """Many interventions on one model. Each starts from the clean stream at its first layer."""
-
-    def __init__(self, model: Transformer, task: Task | None = None, seed: int = 0) -> None:
-        self.model, self.reference = model, Reference(model, task or model.task, seed)
-
-    def edits(
-        self, interventions: Sequence[Intervention], tokens: Tokens
-    ) -> Iterator[dict[str, Edit]]:
-        """For each intervention, the hooks that carry it out on these tokens."""
-        values: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for mode, source in (("mean", self.reference.means), ("resample", self.reference.donors)):
-            if names := {
-                site.hook for each in interventions if each.mode == mode for site in each.sites
-            }:
-                values[mode] = source(names, tokens)
-        return (edits_for(each, values[each.mode]) for each in interventions)
-
-    @measurement
-    def predict(
-        self, interventions: Sequence[Intervention], xs: Inputs, ys: Labels
-    ) -> Float[Tensor, "intervention batch point y_dim"]:
-        model, (xs, ys) = self.model, as_prompts(xs, ys)
-        all_tokens = model.to_tokens(xs, ys)
-        if any(each.mode == "mean" and each.sites for each in interventions):
-            self.reference.forget_stale_means()
-        starts = [
-            min((s.layer for s in each.sites), default=len(model.blocks) - 1)
-            for each in interventions
-        ]
-        outputs = []
-        for rows in model.batches(all_tokens):
-            tokens = all_tokens[rows]
-            # For a single intervention, a clean pass would cost more than it saves.
-            replay = Replay(model, tokens, starts if len(starts) > 1 else ())
-            batch = map(replay.predict, starts, self.edits(interventions, tokens))
-            outputs.append(torch.stack(list(batch)))
-        return torch.cat(outputs, dim=1).to(ys)
+def _edit(
+    intervention: Intervention,
+    layout: Layout,
+    hook: str,
+    heads: list[int | None],
+    replacement: Tensor | None,
+    activation: Tensor,
+) -> Tensor:
+    index = _index(intervention.tokens, layout, hook, heads, activation)
+    if index is None:
+        return activation
+    edited, value = activation.clone(), intervention.value
+    if value is None:
+        edited[index] = 0 if replacement is None else replacement[index].to(edited)
+    elif isinstance(value, Tensor):
+        fitted = _fitted(value.to(edited), intervention, activation, index)
+        edited[index] = fitted if intervention.mode == "set" else activation[index] + fitted
+    else:
+        edited[index] = _called(value, activation[index].clone(), intervention).to(edited)
+    if is_pattern(hook):  # no edit may let a token see a later one
+        earlier = torch.ones(edited.shape[-2:], dtype=torch.bool, device=edited.device).tril()
+        return edited.where(earlier, activation)
+    return edited
 
 
-class Ablated:
-    """It follows its model: hooks and edits made later count from then on."""
+def _index(
+    tokens: Where, layout: Layout, hook: str, heads: list[int | None], activation: Tensor
+) -> tuple[Any, ...] | None:
+    """The chosen part of the activation, or None if the prompt is too short to have any.
 
-    def __init__(self, ablator: Ablator, intervention: Intervention) -> None:
-        self.ablator, self.intervention = ablator, intervention
-        self.task, self.max_points = ablator.model.task, ablator.model.max_points
-        self._name: str | None = None
-
-    @property
-    def name(self) -> str:
-        return self._name or f"{self.ablator.model.name} without {self.intervention}"
-
-    @name.setter
-    def name(self, name: str) -> None:
-        self._name = name
-
-    @property
-    def origin(self) -> Origin | None:
-        return self.ablator.model.origin
-
-    def predict(self, xs: Inputs, ys: Labels) -> Labels:
-        return self.ablator.predict([self.intervention], xs, ys)[0]
-
-
-def ablate(
-    model: Transformer,
-    sites: Sites,
-    mode: Mode = "mean",
-    tokens: TokenKind = "all",
-    *,
-    task: Task | None = None,
-    seed: int = 0,
-) -> Ablated:
-    """The model with `sites` replaced, as a Predictor. The model itself is not changed.
-
-    Means and donors come from `task`, by default the training task, whatever is tested later.
+    A single position or head drops its axis, as it does in Python's own indexing.
     """
-    return Ablated(
-        Ablator(model, task, seed), Intervention(parse_sites(model, sites), mode, tokens)
-    )
+    length = activation.shape[2 if is_pattern(hook) else 1]
+    rows: Any
+    if isinstance(tokens, str):
+        rows = layout.rows(tokens)
+    else:
+        rows = [tokens] if isinstance(tokens, int) else tokens
+        rows = [row for row in rows if -length <= row < length]
+        if not rows:
+            return None
+        if isinstance(tokens, int):
+            rows = tokens
+    if is_pattern(hook):
+        return slice(None), slice(None), rows
+    if None in heads:
+        return slice(None), rows
+    if len(heads) == 1:
+        return slice(None), rows, heads[0]
+    if isinstance(rows, list):
+        rows = torch.tensor(rows)[:, None]  # each position with each head
+    return slice(None), rows, heads
+
+
+def _fits(value: Tensor, shape: torch.Size) -> bool:
+    sizes = zip(reversed(value.shape), reversed(shape), strict=False)
+    return value.ndim <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _fitted(
+    value: Tensor, intervention: Intervention, activation: Tensor, index: tuple[Any, ...]
+) -> Tensor:
+    """A tensor may be shaped like the whole activation, as in a cache, or like the chosen part."""
+    if value.ndim == activation.ndim and _fits(value, activation.shape):
+        return value.expand_as(activation)[index]
+    chosen = activation[index].shape
+    if not _fits(value, chosen):
+        raise UserError(
+            f"The tensor for {intervention} has the shape {list(value.shape)}, which does not "
+            f"broadcast to {list(chosen)}, the shape of what it edits in these prompts."
+        )
+    return value
+
+
+def _called(
+    function: Callable[[Tensor], Tensor], chosen: Tensor, intervention: Intervention
+) -> Tensor:
+    result = function(chosen)
+    if not isinstance(result, Tensor) or result.shape != chosen.shape:
+        got = list(result.shape) if isinstance(result, Tensor) else repr(result)
+        raise UserError(
+            f"The function for {intervention} must return a tensor shaped like its argument, "
+            f"{list(chosen.shape)}, and it returned {got}."
+        )
+    return result

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechicl.errors import NotApplicable
 from mechicl.hardware import full_precision
 from mechicl.model import Model, Transformer
-from mechicl.predictor import Labels
+from mechicl.model.base import Outputs
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.layouts import Tokens
@@ -78,13 +78,14 @@ class Replay:
             _, cache = record(model, tokens, starts.values(), stop_at_layer=max(starts) + 1)
             self._streams = {layer: cache[name] for layer, name in starts.items()}
 
-    def predict(self, layer: int, edits: Mapping[str, Edit]) -> Labels:
+    def predict(self, layer: int, edits: Mapping[str, Edit]) -> Outputs:
+        return self.model.task.objective.finish(self.outputs(layer, edits))
+
+    def outputs(self, layer: int, edits: Mapping[str, Edit]) -> Outputs:
         with hooked(self.model, edits):
             if isinstance(self.model, Transformer) and layer in self._streams:
-                outputs = self.model.outputs_from(layer, self._streams[layer], self.tokens)
-            else:
-                outputs = self.model.outputs(self.tokens)
-        return self.model.task.objective.finish(outputs)
+                return self.model.outputs_from(layer, self._streams[layer], self.tokens)
+            return self.model.outputs(self.tokens)
 
 
 def at_each_layer(model: Model, name: str) -> list[str]:

@@ -138,6 +138,15 @@ class Model(LensModule):
         return has_hooks(self) | is_hooked(*parts)
 
     @property
+    def has_callers_hooks(self) -> bool:
+        """`is_hooked`, but for interventions, which suit any batch and never change."""
+        return self.is_hooked
+
+    def is_hooked_at(self, name: str) -> bool:
+        """Whether a hook, an intervention or a user's code acts on that part, or inside it."""
+        return is_hooked(*self.part(name).modules())
+
+    @property
     def has_users_code(self) -> bool:
         """Whether a user wrote any of its parts, which might then look ahead."""
         return self.blueprint.has_users_code or any(map(is_foreign, self.modules()))

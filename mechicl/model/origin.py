@@ -10,8 +10,8 @@ from mechicl.tasks import Task
 class Origin:
     """Runs that differ only by seed have the same `family`. A changed model is alone in its own.
 
-    `hooks` names the parts that have hooks now, and `edited` says that weights or parts are no
-    longer those that were loaded.
+    `hooks` names the parts that have hooks now, `interventions` lists those that apply, and
+    `edited` says that weights or parts are no longer those that were loaded.
     """
 
     name: str
@@ -24,6 +24,7 @@ class Origin:
     bundled: bool
     hooks: tuple[str, ...] = ()
     edited: bool = False
+    interventions: tuple[str, ...] = ()
 
     def untrained(self, task: Task, points: int | None = None) -> str:
         """What the task's prompts, or their first `points`, reach that training did not.

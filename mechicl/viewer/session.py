@@ -11,12 +11,12 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.hooks import (
-    Ablated,
     Ablator,
     Intervention,
     Mode,
     all_sites,
     hooked,
+    intervened,
     measurement,
     parse_sites,
 )
@@ -101,7 +101,7 @@ class Session:
         with self.lock:
             ablator, xs, ys = self.ablator(step), shown.xs, shown.ys.nan_to_num(0.0)
             model, points = ablator.model, xs.shape[1]
-            predictor = Ablated(ablator, Intervention(parse_sites(model, choice.ablated), mode))
+            predictor = intervened(ablator, Intervention(parse_sites(model, choice.ablated), mode))
             with hooked(
                 model, next(ablator.edits([predictor.intervention], model.to_tokens(xs, ys)))
             ):

@@ -1,0 +1,237 @@
+"""A model with an intervention, which is a model again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+
+from mechicl.errors import UserError
+from mechicl.hooks.ablator import Ablator
+from mechicl.hooks.interventions import Intervention, Mode, Where
+from mechicl.hooks.recording import hooked
+from mechicl.hooks.sites import Sites, parse_sites
+from mechicl.model import Model, Origin, Transformer
+from mechicl.model.base import MatrixView, Outputs
+from mechicl.model.edits import copy_hooks, has_hooks
+from mechicl.tasks import Task
+from mechicl.tasks.layouts import TokenKind, Tokens
+
+
+class Intervened(Model):
+    """It runs its source with the intervention hooked in, so it follows later changes of that.
+
+    It has the source's parts, but hook points of its own, which see what the intervention leaves.
+    """
+
+    def __init__(self, ablator: Ablator, intervention: Intervention) -> None:
+        source = ablator.model
+        Model.__init__(self, source.blueprint, source.task)
+        self.ablator, self.intervention = ablator, intervention
+        self._modules, self._sites, self.training = source._modules, source._sites, source.training
+        self._points: dict[str, HookPoint] = {}
+        self.setup()
+
+    @property
+    def source(self) -> Model:
+        return self.ablator.model
+
+    def forward(self, input: Tensor, *args: Any, **options: Any) -> Any:
+        tokens = input if options.get("start_at_layer") is None else options.get("tokens")
+        if tokens is None:
+            raise UserError("With start_at_layer, a model with an intervention needs tokens= too.")
+        with self._applied(tokens):
+            return self.source(input, *args, **options)
+
+    def outputs(self, tokens: Tokens) -> Outputs:
+        if has_hooks(self):
+            return Model.outputs(self, tokens)
+        with self._applied(tokens):
+            return self.source.outputs(tokens)
+
+    def predict(self, xs: Any, ys: Any) -> Tensor:
+        with self.ablator.reference.while_unchanged():
+            return super().predict(xs, ys)
+
+    @contextmanager
+    def _applied(self, tokens: Tokens) -> Iterator[None]:
+        self._check_tokens(tokens)
+        edits = next(self.ablator.edits([self.intervention], tokens))
+        with hooked(self.source, edits), hooked(self.source, self._hooked_points()):
+            yield
+
+    def _hooked_points(self) -> dict[str, HookPoint]:
+        return {name: point for name, point in self._points.items() if has_hooks(point)}
+
+    def _part(self, name: str) -> nn.Module:
+        part = self.source._part(name)
+        if not (isinstance(part, HookPoint) or name.rpartition(".")[2].startswith("hook_")):
+            return part
+        if name not in self._points:
+            self._points[name] = HookPoint()
+        return self._points[name]
+
+    def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        for name, part in self.source.named_parts():
+            yield name, self._part(name) if isinstance(part, HookPoint) else part
+
+    def batches(self, tokens: Tokens) -> Iterator[slice]:
+        value = self.intervention.value
+        by_prompt = isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(tokens)
+        if by_prompt or self.has_callers_hooks:
+            return iter([slice(None)])
+        return self.source.batches(tokens)
+
+    def activations(self, points: int) -> int:
+        return self.source.activations(points)
+
+    def matrices(self) -> dict[str, MatrixView]:
+        return self.source.matrices()
+
+    @property
+    def is_hooked(self) -> bool:
+        return True
+
+    @property
+    def has_callers_hooks(self) -> bool:
+        return self.source.has_callers_hooks or bool(self._own_hooks())
+
+    def is_hooked_at(self, name: str) -> bool:
+        edited = [*self._hooked_points(), *(site.hook for site in self.intervention.sites)]
+        inside = any(f"{hook}.".startswith(f"{name}.") for hook in edited)
+        return inside or self.source.is_hooked_at(name)
+
+    @property
+    def has_users_code(self) -> bool:
+        return self.source.has_users_code or self.intervention.mode == "function"
+
+    def _own_hooks(self) -> tuple[str, ...]:
+        return (*(["the model"] if has_hooks(self) else []), *self._hooked_points())
+
+    @property  # type: ignore[misc]
+    def origin(self) -> Origin | None:
+        origin = self.source.origin
+        return origin and replace(
+            origin,
+            hooks=(*origin.hooks, *self._own_hooks()),
+            interventions=(*origin.interventions, str(self.intervention)),
+            family=f"changed {id(self)}",
+        )
+
+    @property
+    def name(self) -> str:
+        if self._name:
+            return self._name
+        return f"{self._plain_name} (hooked)" if self._own_hooks() else self._plain_name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._name = name
+
+    @property
+    def _plain_name(self) -> str:
+        link = "without" if self.intervention.is_ablation else "with"
+        return self._name or f"{self.source.name} {link} {self.intervention}"
+
+    def same_changes_on(self, other: Model) -> Model:
+        reference = self.ablator.reference
+        ablator = Ablator(self.source.same_changes_on(other), reference.task, reference.seed)
+        changed = intervened(ablator, self.intervention)
+        copy_hooks(self, changed)
+        for name, point in self._hooked_points().items():
+            copy_hooks(point, changed.part(name))
+        return changed
+
+
+class IntervenedTransformer(Intervened, Transformer):
+    """It is a Transformer too, with the same weights and `cfg`."""
+
+    def __init__(self, ablator: Ablator, intervention: Intervention) -> None:
+        super().__init__(ablator, intervention)
+        assert isinstance(self.source, Transformer)
+        self.architecture, self._cfg = self.source.architecture, copy(self.source.cfg)
+
+    def _needs_every_row(self) -> bool:
+        return True  # so that no shortcut passes over `forward`
+
+
+def intervened(ablator: Ablator, intervention: Intervention) -> Intervened:
+    """The ablator's model with the intervention."""
+    kind = IntervenedTransformer if isinstance(ablator.model, Transformer) else Intervened
+    return kind(ablator, intervention)
+
+
+def ablate(
+    model: Model,
+    sites: Sites,
+    mode: Mode = "mean",
+    tokens: TokenKind | int | Sequence[int] = "all",
+    *,
+    task: Task | None = None,
+    seed: int = 0,
+) -> Intervened:
+    """The model with `sites` replaced. It shares the weights, and `model` itself is not changed.
+
+    Means and donors come from `task`, by default the training task, whatever is tested later.
+    """
+    _require_model(model)
+    intervention = Intervention(parse_sites(model, sites), mode, _where(model, tokens))
+    return intervened(Ablator(model, task, seed), intervention)
+
+
+def intervene(
+    model: Model,
+    site: Sites,
+    *,
+    add: Any = None,
+    set: Any = None,
+    function: Callable[[Tensor], Tensor] | None = None,
+    tokens: TokenKind | int | Sequence[int] = "all",
+) -> Intervened:
+    """The model with a tensor added or set at `site`, or with a function applied there.
+
+    It shares the weights, and `model` itself is not changed. It keeps a copy of the tensor.
+    """
+    _require_model(model)
+    edits = {"add": add, "set": set, "function": function}
+    given: list[Any] = [mode for mode, value in edits.items() if value is not None]
+    if len(given) != 1:
+        raise UserError("Give exactly one of add=, set= and function=.")
+    mode, value = given[0], edits[given[0]]
+    if callable(value) != (mode == "function"):
+        raise UserError("add= and set= take a tensor or a number, and function= takes a function.")
+    if mode != "function":
+        value = torch.as_tensor(value).detach().clone()
+        if value.isnan().any():
+            raise UserError(f"The tensor to {mode} holds NaN.")
+    intervention = Intervention(parse_sites(model, site), mode, _where(model, tokens), value)
+    return intervened(Ablator(model), intervention)
+
+
+def _require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise UserError(
+            f"An intervention needs a model, such as mechicl.load gives, and got a "
+            f"{type(model).__name__}."
+        )
+
+
+def _where(model: Model, tokens: Any) -> Where:
+    if isinstance(tokens, str):
+        return tokens  # type: ignore[return-value]
+    is_single = not isinstance(tokens, Sequence) and getattr(tokens, "ndim", 0) == 0
+    try:
+        positions = tuple(dict.fromkeys(map(index, [tokens] if is_single else tokens)))
+    except TypeError:
+        positions = ()
+    if not positions:
+        raise UserError(f'tokens must be "all", "x", "y", a position or a list of them: {tokens}.')
+    count = model.layout.token_count(model.max_points)
+    if not all(-count <= position < count for position in positions):
+        raise UserError(f"{model.name} takes {count} tokens at most, so none is at {tokens}.")
+    return positions[0] if is_single else positions
