@@ -14,7 +14,7 @@ from benchmarks.gpt2_peer import Peer
 from benchmarks.timing import Row, seconds
 from mechicl.hardware import keep_freed_memory, pick_device
 from mechicl.training import RunSpec, Trainer
-from mechicl.training.acceleration import choose_update
+from mechicl.training.acceleration import accelerate
 from mechicl.training.trainer import training_flops
 
 DEVICE = pick_device()
@@ -38,10 +38,10 @@ def _own_step(specs: list[RunSpec]) -> Callable[[], None]:
     """The step that `mechicl train` or `mechicl sweep` would take."""
     keep_freed_memory()
     trainers = [Trainer(spec, DEVICE) for spec in specs]
-    update, _ = choose_update(trainers)
+    take_step = accelerate(trainers)
 
     def step() -> None:
-        update()
+        take_step([trainer.batch() for trainer in trainers], specs[0].rate_at(trainers[0].step))
         for trainer in trainers:
             trainer.count_step()
 

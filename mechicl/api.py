@@ -1,16 +1,20 @@
 """Training from end to end, as `mechicl train` and `mechicl.train` do it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mechicl.errors import UserError
 from mechicl.evaluation import Results
+from mechicl.files import user_path
 from mechicl.fitting import fit
 from mechicl.progress import Progress
 from mechicl.store import Run
-from mechicl.training import RunSpec, Trainer, make_spec
+from mechicl.training import Callback, RunSpec, Status, make_spec
+from mechicl.training.callbacks import TensorBoard
 
 REPORT = "report.html"
 
@@ -22,23 +26,34 @@ def train(
     *,
     device: str | torch.device | None = None,
     eager: bool = False,
+    callbacks: Sequence[Callback] = (),
+    tensorboard: bool = False,
     **keys: Any,
 ) -> Run:
     """Train or resume a preset, a TOML file or a RunSpec, by default in `runs/<name>`.
 
     Keys of the spec can be keywords, as in `steps=500, model={"layers": 2}`, or dotted `settings`.
-    On CUDA, `eager` turns off compilation and graph capture.
+    On CUDA, `eager` turns off compilation and graph capture. Each of `callbacks` is called with a
+    `Status` after every step. `tensorboard` mirrors the log in the run's folder.
     """
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError(f"callbacks must be a list of functions, got {callbacks!r}.")
     changes = {**(settings or {}), **keys}
     spec = make_spec(source, changes)
     source = source if str(source).endswith(".toml") else changes.get("preset", source)
-    name = spec.task.function.kind if isinstance(source, RunSpec) else Path(source).stem
+    name = spec.task.name if isinstance(source, RunSpec) else Path(source).stem
+    folder = user_path(out or Path("runs", name))
     with Progress("Training", spec.steps) as progress:
 
-        def show(trainer: Trainer) -> None:
-            progress.update(trainer.step, f"loss {trainer.metrics[-1]['loss']:.4g}")
+        def show(status: Status) -> None:
+            progress.update(status.step, f"loss {status.row['loss']:.4g}")
 
-        return fit(spec, out or Path("runs", name), device, show, eager=eager)
+        if not tensorboard:
+            return fit(spec, folder, device, show, *callbacks, eager=eager)
+        with closing(TensorBoard(folder / "tensorboard")) as board:
+            run = fit(spec, folder, device, show, board, *callbacks, eager=eager)
+            board.write(run.metric_rows())  # a run that was already finished called no callback
+        return run
 
 
 def write_report(run: Run, device: str | torch.device = "cpu") -> Results:

@@ -25,7 +25,7 @@ from mechicl.progress import Progress
 from mechicl.store import load
 from mechicl.store.writer import environment
 from mechicl.tasks import named_task
-from mechicl.training import Trainer, make_spec
+from mechicl.training import Status, Trainer, make_spec
 from mechicl.training.acceleration import (
     CompilationFailed,
     capture_step,
@@ -141,8 +141,8 @@ def _resume(device: torch.device) -> Outcome:
         {"recipe": "paper", "steps": 12, "snapshots": 2, "checkpoint_every": 5},
     )
 
-    def stop(trainer: Trainer) -> None:
-        if trainer.step == 7:
+    def stop(status: Status) -> None:
+        if status.step == 7:
             raise InterruptedError
 
     with TemporaryDirectory() as folder:

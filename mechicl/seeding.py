@@ -1,6 +1,8 @@
 """Separate random streams, so that test prompts never come from the training stream."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import torch
@@ -25,3 +27,16 @@ def generator(
     # The odd multiplier scatters keys, so that run seeds 0 and 1 are not one step apart.
     offset = (zlib.crc32(str(key).encode()) * 2654435761 + index) % 2**_INDEX_BITS
     return torch.Generator(device).manual_seed(stream << _INDEX_BITS | offset)
+
+
+@contextmanager
+def seeded_globally(key: str, index: int = 0, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Seed PyTorch's global generators, which layers draw from, and restore them afterwards."""
+    device = torch.device(device)
+    cards = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(cards, device_type=device.type):
+        torch.set_rng_state(generator(Stream.FIXED, key, index).get_state())
+        for card in cards:
+            state = generator(Stream.FIXED, key, index, card).get_state()
+            torch.get_device_module(card.type).set_rng_state(state, card)
+        yield

@@ -1,12 +1,15 @@
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from simulated_cuda import simulated_cuda
 
 from mechicl.cli import main
-from mechicl.model import Architecture, Transformer
-from mechicl.tasks import named_task
+from mechicl.model import Architecture, Blueprint, Transformer
+from mechicl.tasks import Task, named_task
+from mechicl.training import Optimizer
 
 TINY = {"steps": 60, "batch_size": 8, "task.points": 9, "model.layers": 2, "model.width": 16}
 
@@ -22,6 +25,12 @@ def random_model(task=None, seed=0, **shape):
     return model
 
 
+def advance(trainer):
+    """One plain step, as the loop takes it."""
+    trainer.update(trainer.batch(), trainer.spec.rate_at(trainer.step))
+    trainer.count_step()
+
+
 def tiny_flags(**changes):
     return [f"--set={key}={value}" for key, value in (TINY | changes).items()]
 
@@ -29,6 +38,17 @@ def tiny_flags(**changes):
 @pytest.fixture
 def model():
     return random_model()
+
+
+@pytest.fixture
+def users_classes(monkeypatch):
+    """Defines some tasks, optimisers and a model for one test, and gives their files' names."""
+    for family in (Task, Blueprint, Optimizer):
+        monkeypatch.setattr(family, "kinds", dict(family.kinds))
+    root, names = Path(__file__).parent.parent, {}
+    for file in ("examples/own_task.py", "examples/own_optimizer.py", "tests/users_code.py"):
+        names |= runpy.run_path(str(root / file))
+    return names
 
 
 @pytest.fixture

@@ -201,6 +201,8 @@ def simulated_cuda(capability=(8, 0)):
         "memory_reserved": 0,
         "memory_allocated": 0,
         "synchronize": None,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "Stream": stream,
         "current_stream": stream,
         "stream": nullcontext(),

@@ -21,15 +21,18 @@ def plant(monkeypatch, fault):
 def with_muon_on(step, change):
     """Have this step alone orthogonalise in another way."""
     real = muon.orthogonalise
-    step.muon.step = mock.patch.object(muon, "orthogonalise", partial(change, real))(step.muon.step)
+    update = step.updates["muon"]
+    update.step = mock.patch.object(muon, "orthogonalise", partial(change, real))(update.step)
 
 
 def frozen_rate(step):
-    step.adam.param_groups[0]["lr"] = 1e-3  # a Python number, which the capture keeps
+    step.updates["adam"].adam.param_groups[0]["lr"] = (
+        1e-3  # a Python number, which the capture keeps
+    )
 
 
 def frozen_muon_rate(step):
-    step.muon.step = lambda _, real=step.muon.step: real(1e-3)
+    step.updates["muon"].rate = 1e-3
 
 
 def stale_batch(step):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import TINY, tiny_flags
+from conftest import TINY, advance, tiny_flags
 from step_faults import FAULTS, frozen_rate, plant, stale_batch, with_muon_on
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
@@ -18,8 +18,8 @@ from mechicl.fitting import fit, fit_together
 from mechicl.training import Trainer, acceleration
 from mechicl.training.acceleration import (
     CompilationFailed,
+    accelerate,
     capture_step,
-    choose_update,
     compile_step,
     padded_step,
     repays_compiling,
@@ -67,25 +67,26 @@ def test_a_captured_cuda_run_is_the_eager_run(cuda, tmp_path, monkeypatch, recip
 def test_preparing_a_cuda_step_leaves_the_runs_state_and_data(cuda, members):
     trainers = [Trainer(spec, cuda) for spec in specs_of(members)]
     for trainer in trainers * 2:
-        trainer.advance()
+        advance(trainer)
 
     def everything():
         states = [trainer.state() | {"xs": trainer.batch().xs} for trainer in trainers]
         return [{name: tensor.clone() for name, tensor in state.items()} for state in states]
 
     before = everything()
-    assert choose_update(trainers)[1].endswith("captured")
+    accelerate(trainers)
+    assert trainers[0].acceleration.endswith("captured")
     assert_close(everything(), before, atol=0, rtol=0)
 
 
 def test_a_cuda_step_never_waits_for_the_device(cuda):
     trainer = Trainer(make_spec("mixture", TINY), cuda)
-    update, _ = choose_update([trainer])
-    trainer.advance()
+    take_step = accelerate([trainer])
+    advance(trainer)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(15):
-            update()
+            take_step([trainer.batch()], 1e-3)
             trainer.count_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -202,8 +203,8 @@ def test_only_a_long_run_is_compiled():
 
 
 def test_a_failed_capture_loses_nothing_and_names_eager(cli, simulated, always_compiling):
-    def stop(trainer):
-        if trainer.step == 3:
+    def stop(status):
+        if status.step == 3:
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)

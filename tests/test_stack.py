@@ -16,6 +16,8 @@ from mechicl.training.stack import Stack
     [
         ({"recipe": "paper"}, "cpu"),
         ({"model.normalise_labels": True}, "cpu"),
+        ({"optimizer": "sgd", "optimizer.momentum": 0.9, "weight_decay": 1, "clip": 0.3}, "cuda"),
+        ({"optimizer": "adam", "loss_weights": "last"}, "cpu"),
         ({"head_decay": 0.01}, "cuda"),
     ],
     indirect=["device"],
@@ -29,13 +31,13 @@ def test_stacked_runs_match_their_solo_runs(tmp_path, monkeypatch, changes, devi
     specs = {
         tmp_path / str(index): make_spec("linear", base | own) for index, own in enumerate(variants)
     }
-    sizes, update = [], Stack.update
+    sizes, take = [], Stack.take
     monkeypatch.setattr(
-        Stack, "update", lambda stack: (sizes.append(len(stack.trainers)), update(stack))
+        Stack, "take", lambda stack, *given: (sizes.append(len(stack.specs)), take(stack, *given))
     )
 
-    def interrupt(trainer):
-        if trainer.step == 17:
+    def interrupt(status):
+        if status.step == 17:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -63,9 +65,9 @@ def test_a_stack_in_bf16_has_its_members_own_losses_and_gradients(monkeypatch, d
     members, solos = ([Trainer(spec, device) for spec in specs] for _ in range(2))
     stack = Stack(specs, Trainer(specs[0], device).model)
     stack.adopt(members)
-    stack.update()
+    stack.take([member.batch() for member in members], 1e-3)
     for index, solo in enumerate(solos):
-        solo.update()
+        solo.update(solo.batch(), 1e-3)
         assert_close(stack.totals[index], solo.optimise.totals, rtol=0.02, atol=0)
         name = "blocks.0.attn.W_V"
         own, stacked = solo.optimise.weights[name].grad, stack.weights[name].grad[index]

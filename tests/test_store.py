@@ -15,7 +15,9 @@ from conftest import TINY, tiny_flags
 
 import mechicl
 from mechicl import Run, UserError, make_spec
-from mechicl.fitting import existing_run, fit
+from mechicl.fitting import fit
+from mechicl.store.formats import FORMAT
+from mechicl.store.reuse import existing_run
 from mechicl.store.writer import sole_writer
 from mechicl.training import Trainer
 
@@ -42,8 +44,8 @@ def test_ctrl_c_saves_and_resumes_bit_identically(tmp_path, recipe):
     whole = fit(spec, tmp_path / "whole", "cpu")
     for stop in (3, 37):
 
-        def interrupt(trainer, stop=stop):
-            if trainer.step == stop:
+        def interrupt(status, stop=stop):
+            if status.step == stop:
                 signal.raise_signal(signal.SIGINT)
 
         with pytest.raises(KeyboardInterrupt):
@@ -139,7 +141,7 @@ def test_a_run_that_failed_before_its_first_step_gives_way(cli, tmp_path, snapsh
 def test_one_saved_step_keeps_another_spec_out(tmp_path):
     spec = make_spec("lines", TINY)
     with pytest.raises(ZeroDivisionError):
-        fit(spec, tmp_path, "cpu", lambda trainer: 1 / (2 - trainer.step))
+        fit(spec, tmp_path, "cpu", lambda status: 1 / (2 - status.step))
     with pytest.raises(UserError, match="different spec"):
         fit(spec.replace(batch_size=4), tmp_path, "cpu")
 
@@ -199,7 +201,7 @@ def test_a_snapshot_can_be_named(cli, tiny_run):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "run.json").write_text(json.dumps({"format": 2}))
+    (copy / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(UserError, match="Upgrade mechicl"):
         mechicl.load(copy)
 

@@ -1,15 +1,16 @@
 import pytest
 import torch
-from conftest import TINY, random_model
+from conftest import TINY, advance, random_model
 from torch.testing import assert_close
 
 import mechicl
 from mechicl import UserError, make_spec
+from mechicl.model.matrices import into_heads
 from mechicl.tasks import TASKS
 from mechicl.training import Trainer
 from mechicl.training.batches import PROMPTS_AT_ONCE, Batches
 from mechicl.training.curriculum import Stage
-from mechicl.training.muon import MOMENTUM, Muon
+from mechicl.training.muon import MuonUpdate
 from mechicl.training.padded import PaddedStep
 from mechicl.training.step import Step
 
@@ -32,7 +33,7 @@ def test_the_paper_recipe_is_plain_adam_on_plain_squared_error():
         outputs = model(model.to_tokens(prompts.xs, prompts.ys))[:, ::2]
         torch.nn.functional.mse_loss(outputs, prompts.ys).backward()
         adam.step()
-        trainer.advance()
+        advance(trainer)
     assert_close(trainer.model.state_dict(), model.state_dict(), atol=2e-6, rtol=1e-5)
 
 
@@ -70,7 +71,7 @@ def test_the_curriculum_waits_for_the_loss():
             make_spec("linear", TINY | {"steps": 10**4, "curriculum.error": error}), CPU
         )
         for _ in range(25):
-            trainer.advance()
+            advance(trainer)
         return trainer.stage.dim
 
     assert (dim_after_two_logs(1e-6), dim_after_two_logs(1e3)) == (1, 3)
@@ -80,12 +81,12 @@ def test_muon_matches_pytorch():
     rng = torch.Generator().manual_seed(0)
     heads = torch.zeros(4, 16, 6, requires_grad=True)
     flat = torch.zeros(16, 24, requires_grad=True)
-    ours = Muon({"blocks.0.attn.W_Q": heads}, torch.bfloat16)
-    theirs = torch.optim.Muon([flat], 0.1, 0, MOMENTUM, adjust_lr_fn="match_rms_adamw")
+    ours = MuonUpdate({"W_Q": heads}, {"W_Q": into_heads}, torch.tensor(0.1), 0.85, torch.bfloat16)
+    theirs = torch.optim.Muon([flat], 0.1, 0, 0.85, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         heads.grad = torch.randn(heads.shape, generator=rng)
         flat.grad = heads.grad.transpose(0, 1).flatten(1)
-        ours.step(torch.tensor(0.1))
+        ours.step()
         theirs.step()
     assert_close(heads.transpose(0, 1).flatten(1), flat, atol=3e-3, rtol=0)
 
@@ -132,7 +133,7 @@ def test_every_task_trains(task, device):
     trainer = Trainer(make_spec("linear", TINY | {"task": task}), device)
     before = trainer.model.W_in
     for _ in range(3):
-        trainer.advance()
+        advance(trainer)
     assert trainer.model.W_in.isfinite().all()
     assert not trainer.model.W_in.equal(before)
 

@@ -55,7 +55,7 @@ Plugins = Annotated[
         metavar="FILE.py",
         envvar="MECHICL_PLUGIN",
         callback=_load_plugins,
-        help="Run a file that defines your own function classes or estimators.",
+        help="Run a file that defines your own tasks, models, optimisers, estimators or probes.",
     ),
 ]
 PageOut = Annotated[

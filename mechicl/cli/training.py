@@ -15,6 +15,9 @@ def train(
     settings: Settings = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Short for --set seed=N.")] = None,
     report: Annotated[bool, typer.Option(help="Evaluate, and write report.html.")] = True,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Log to the tensorboard folder of the run.")
+    ] = False,
     device: Device = None,
     eager: Eager = False,
     plugins: Plugins = None,
@@ -25,8 +28,9 @@ def train(
     from mechicl import api
     from mechicl.hardware import pick_device
 
+    keys = given(settings, seed=seed)
     try:
-        run = api.train(source, out, given(settings, seed=seed), device=device, eager=eager)
+        run = api.train(source, out, keys, device=device, eager=eager, tensorboard=tensorboard)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise

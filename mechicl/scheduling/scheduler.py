@@ -12,14 +12,17 @@ import pandas as pd
 import torch
 
 from mechicl.errors import UserError
-from mechicl.files import checksum, user_path
-from mechicl.fitting import existing_run, fit_together, remove_leftovers
+from mechicl.files import user_path
+from mechicl.fitting import fit_together
 from mechicl.hardware import pick_device
+from mechicl.model import Architecture
 from mechicl.progress import Progress
 from mechicl.scheduling.job import Failures, Job
 from mechicl.scheduling.local import in_workers
 from mechicl.scheduling.slurm import Slurm, on_slurm
 from mechicl.store import Run
+from mechicl.store.formats import folder_name
+from mechicl.store.reuse import existing_run, remove_leftovers
 from mechicl.training import RunSpec
 from mechicl.training.stack import stack_key
 from mechicl.training.trainer import training_flops
@@ -63,8 +66,7 @@ class Scheduler:
 
     def folder_of(self, spec: RunSpec) -> Path:
         """Named by the spec, so that equal specs share a folder and train once."""
-        name = f"{spec.task.function.kind}-{spec.model.layers}L{spec.model.heads}H-seed{spec.seed}"
-        return self.folder.absolute() / "runs" / f"{name}-{checksum(spec.settings())[:10]}"
+        return self.folder.absolute() / "runs" / folder_name(spec)
 
     def _distinct(self, specs: Sequence[RunSpec]) -> dict[Path, RunSpec]:
         return {self.folder_of(spec): spec for spec in specs}
@@ -77,18 +79,22 @@ class Scheduler:
     def plan(self, specs: Sequence[RunSpec]) -> tuple[pd.DataFrame, float]:
         """The distinct runs, and a rough number of minutes for those still to train."""
         rows = [
-            {"run": folder.name, "task": spec.task.describe(), "width": spec.model.width}
-            | {"steps": spec.steps, "trained": self.is_trained(spec)}
-            | {"estimated_minutes": _estimated_seconds(spec, self.on_gpu) / 60}
+            (
+                folder.name,
+                spec.task.describe(),
+                spec.model.width if isinstance(spec.model, Architecture) else None,
+                spec.steps,
+                self.is_trained(spec),
+                _estimated_seconds(spec, self.on_gpu) / 60,
+            )
             for folder, spec in self._distinct(specs).items()
         ]
         table = pd.DataFrame(
             rows, columns=["run", "task", "width", "steps", "trained", "estimated_minutes"]
         )
         left = table["estimated_minutes"][~table["trained"].astype(bool)].tolist()
-        return table, max(
-            [sum(left) / (self.slurm.at_once if self.slurm else len(self.slots)), *left]
-        )
+        at_once = self.slurm.at_once if self.slurm else len(self.slots)
+        return table, max(sum(left) / at_once, max(left, default=0))
 
     def train(self, specs: Sequence[RunSpec]) -> Failures:
         """Train what is not yet finished, longest first. Failures are by folder."""
@@ -122,9 +128,8 @@ class Scheduler:
 def _estimated_seconds(spec: RunSpec, on_gpu: bool) -> float:
     """The CPU's rate is that of one core with bf16 units. The GPU's is a guess."""
     rate, overhead = (5e13, 1e-3) if on_gpu else (1.3e11, 2e-3)
-    return (training_flops(spec) / rate + overhead * spec.steps) * (
-        2 if spec.recipe == "paper" else 1
-    )
+    seconds = training_flops(spec) / rate + overhead * spec.steps
+    return 2 * seconds if spec.precision == "float32" else seconds
 
 
 def _train(dumps: Mapping[str, Any], eager: bool, device: torch.device) -> Failures:

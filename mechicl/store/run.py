@@ -14,11 +14,14 @@ from torch import Tensor
 
 from mechicl.errors import UserError, unknown
 from mechicl.files import checksum, user_path
-from mechicl.model import Origin, Transformer
+from mechicl.model import Model, Origin
+from mechicl.store.formats import FORMAT, migrated
+from mechicl.store.model_sample import model_sample
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
+from mechicl.training.step import state_under
+from mechicl.training.trainer import initial_model
 
-FORMAT = 1
 MANIFEST = "run.json"
 BUNDLED = Path(__file__).parent.parent / "bundled"
 
@@ -72,7 +75,7 @@ class Run:
         self.name = str(folder)
         self.folder = find_run(folder).absolute()
         self.bundled = self.folder.resolve().parent == BUNDLED.resolve()
-        self.record = self._read_manifest()
+        self.record = migrated(self._read_manifest())
         self.spec = RunSpec.parse(self.record["spec"], stored=True)
         self.step: int = self.record["step"]
         self.finished = self.step == self.spec.steps
@@ -139,7 +142,22 @@ class Run:
         sample = self.record.get("task_sample")
         return sample is None or np.allclose(sample, task.fingerprint(), rtol=1e-3, atol=1e-4)
 
-    def model(self, step: int | None = None, device: torch.device | str = "cpu") -> Transformer:
+    def predicts_as_saved(self, spec: RunSpec, step: int) -> bool:
+        """Whether the code of a user's model still does what it did with the weights of `step`."""
+        saved = self.record.get("model_samples", {}).get(str(step))
+        if saved is None:
+            return True
+        now = model_sample(spec, self._weights(step))
+        # Processors round differently, by a share of the largest number.
+        tolerance = 1e-4 * np.abs(np.nan_to_num(saved)).max()
+        return now is not None and np.allclose(now, saved, 0, tolerance, equal_nan=True)
+
+    def _weights(self, step: int) -> dict[str, Tensor]:
+        if step in self.snapshots:
+            return self.tensors(snapshot_file(step))
+        return state_under("model", self.tensors(checkpoint_file(step)))
+
+    def model(self, step: int | None = None, device: torch.device | str = "cpu") -> Model:
         """The finished model, or the snapshot at `step`."""
         if step is None and not self.finished:
             raise UserError(
@@ -152,10 +170,15 @@ class Run:
         if self.spec.task.has_users_code and not self.has_labels_of(self.spec.task):
             raise UserError(
                 f"The code of {self.name}'s task has changed since it was trained. Restore it. To "
-                "test on the new code, give its class another name, and set task.function to that."
+                "test on the new code, give its class another name, and set that in place of it."
             )
-        model = Transformer(self.spec.model, self.spec.task)
-        model.load_state_dict(self.tensors(snapshot_file(step)))
+        if not self.predicts_as_saved(self.spec, step):
+            raise UserError(
+                f"The code of {self.name}'s model has changed since it was trained, and no longer "
+                "predicts what it did. Restore it, and give the new code's class another name."
+            )
+        model = initial_model(self.spec)
+        model.load_state_dict(self._weights(step))
         model.origin = Origin(
             name=self.name if step == self.spec.steps else f"{self.name}@{step}",
             folder=self.folder,
@@ -214,9 +237,7 @@ def open_run(folder: str | Path) -> Run:
         return run
 
 
-def load(
-    folder: str | Path, step: int | None = None, device: torch.device | str = "cpu"
-) -> Transformer:
+def load(folder: str | Path, step: int | None = None, device: torch.device | str = "cpu") -> Model:
     """A run's model, or a bundled one. With `step`, only that snapshot has to be intact.
 
     A snapshot may also be named as `RUN@STEP`.

@@ -14,13 +14,8 @@ from torch import Tensor
 
 from mechicl.errors import UserError
 from mechicl.files import LOCK, PARTIAL_SUFFIX, checksum, claim, write_atomically
-from mechicl.store.run import (
-    FORMAT,
-    MANIFEST,
-    checkpoint_file,
-    metrics_file,
-    snapshot_file,
-)
+from mechicl.store.formats import FORMAT
+from mechicl.store.run import MANIFEST, checkpoint_file, metrics_file, snapshot_file
 from mechicl.training import RunSpec
 from mechicl.version import __version__
 
@@ -79,6 +74,7 @@ class Writer:
         checkpoint: dict[str, Tensor] | None,
         snapshot: dict[str, Tensor] | None,
         trained_points: int,
+        model_sample: list[float] | None = None,
     ) -> None:
         """New files take new names, so the last save stays whole until this one commits."""
         record: dict[str, Any] = {**self.record, "step": step}
@@ -89,10 +85,17 @@ class Writer:
             new[snapshot_file(step)] = _serialise(snapshot)
             record["snapshots"] = [*record["snapshots"], step]
             record["trained_points"] = record["trained_points"] | {str(step): trained_points}
+        if model_sample is not None:
+            samples = record.get("model_samples", {}) | {str(step): model_sample}
+            steps_kept = map(str, [*record["snapshots"], step])
+            record["model_samples"] = {each: samples[each] for each in steps_kept}
         for file, content in new.items():
             write_atomically(self.folder / file, content)
-        kept = {file: digest for file, digest in record["files"].items() if "/" in file}
-        self._commit(record | {"files": kept | {f: checksum(data) for f, data in new.items()}})
+        snapshots = {
+            f: digest for f, digest in record["files"].items() if f.startswith("snapshots")
+        }
+        record["files"] = snapshots | {file: checksum(content) for file, content in new.items()}
+        self._commit(record)
 
     def _commit(self, record: dict[str, Any]) -> None:
         signed = record | {"checksum": checksum(record)}

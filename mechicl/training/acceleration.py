@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from mechicl.errors import UserError
+from mechicl.model import Architecture
 from mechicl.progress import waiting
+from mechicl.tasks import Prompts
 from mechicl.training.agreement import worst_gap
 from mechicl.training.padded import PaddedStep
 from mechicl.training.spec import RunSpec
 from mechicl.training.stack import Stack
-from mechicl.training.trainer import Trainer, initial_model, training_flops
+from mechicl.training.trainer import Trainer, initial_model, steps_are_own_code, training_flops
 
 # Compiling takes about a minute, and at best halves a run. A run's length is estimated and not
 # timed, so that one spec always takes one path: a middling card's rate, and a block's launches.
@@ -30,33 +32,38 @@ class CaptureFailed(UserError):
     pass
 
 
-def choose_update(
+def accelerate(
     trainers: Sequence[Trainer], eager: bool = False
-) -> tuple[Callable[[], None], str]:
-    """A function that takes one step of all the trainers, and the speed-ups that it uses."""
+) -> Callable[[Sequence[Prompts], float], None]:
+    """A function that takes one step of all the trainers, from a batch for each and a rate.
+
+    Each trainer's `acceleration` then names the speed-ups that it uses.
+    """
     specs, device = [trainer.spec for trainer in trainers], trainers[0].model.device
-    step, used = None, ["stacked"] if len(trainers) > 1 else []
-    if device.type == "cuda" and not eager:
+    step, used = None, []
+    if device.type == "cuda" and not eager and steps_are_own_code(specs[0]):
         compiled = repays_compiling(specs[0], len(specs), specs[0].steps - trainers[0].step)
-        step, speed_ups = _proven_step(specs, device, compiled)
-        used += speed_ups
+        step, used = _proven_step(specs, device, compiled)
         gc.collect()  # a step that was turned down holds memory that the plain one needs
     elif len(trainers) > 1:
         step = padded_step(specs, device)
-    if step:
-        step.adopt(trainers)
-        return step.update, ", ".join(used)
 
-    def update_each() -> None:
-        for trainer in trainers:
-            trainer.update()
+    def plain_steps(batches: Sequence[Prompts], rate: float) -> None:
+        for trainer, batch in zip(trainers, batches, strict=True):
+            trainer.update(batch, rate)
 
-    return update_each, "none"
+    if step is None:
+        return plain_steps
+    step.adopt(trainers)
+    for trainer in trainers:
+        trainer.acceleration = ", ".join(["stacked", *used] if len(trainers) > 1 else used)
+    return step.take
 
 
 def repays_compiling(spec: RunSpec, members: int, steps: int) -> bool:
     arithmetic = members * training_flops(spec) / spec.steps / _FLOPS_PER_SECOND
-    return steps * (arithmetic + spec.model.layers * _SECONDS_PER_BLOCK) >= COMPILE_FROM_SECONDS
+    blocks = spec.model.layers if isinstance(spec.model, Architecture) else 1
+    return steps * (arithmetic + blocks * _SECONDS_PER_BLOCK) >= COMPILE_FROM_SECONDS
 
 
 def padded_step(specs: Sequence[RunSpec], device: torch.device) -> PaddedStep:
@@ -112,7 +119,8 @@ def capture_step(step: PaddedStep) -> None:
         for _ in range(_WARM_UP_CALLS):
             step.run()
         torch.cuda.synchronize(device)
-        step.adam.param_groups[0]["capturable"] = True  # any sooner, and Adam would warn
+        for update in step.updates.values():
+            update.prepare_for_capture()
         gc.collect()  # freeing an earlier run's graph in mid-capture would be an error
         try:
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

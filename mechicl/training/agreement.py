@@ -51,7 +51,7 @@ def worst_gap(fast: PaddedStep) -> Gap:
     """Try `fast` on new weights, and on prompts of no run's stream. This overwrites its state."""
     spec, device = fast.specs[0], fast.model.device
     plain = Step(initial_model(spec).to(device), spec)
-    exact = Step(initial_model(spec).to(device), spec, float32=True)
+    exact = Step(initial_model(spec).to(device), spec.replace(precision="float32"))
     _start_anew(fast)
     gaps = [Gap(0, "nothing")]
     for trial, (rate, progress) in enumerate(TRIALS):
@@ -99,7 +99,7 @@ def _gradients(step: Step) -> Tensors:
 
 
 def _totals_gap(totals: Tensor, plain: Step, exact: Step) -> Gap:
-    names = ["the loss", "the size of the labels", "the length of the prompts"]
+    names = ["the loss", "the trivial loss", "the length of the prompts"]
     rounding = _lengths(list(exact.totals)) * _FLOAT32_ROUNDING
     if plain.bf16:
         rounding[0] = (plain.totals[0] - exact.totals[0]).norm()

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mechicl.tasks import ReluNet, SigmoidNet, Task, Tree, Words
+from mechicl.tasks import Regression, ReluNet, SigmoidNet, Task, Tree, Words
 from mechicl.values import Value
 
 # Shares of the run by which a loss-driven curriculum has reached the whole task, come what may.
@@ -12,6 +12,8 @@ DIM_DEADLINE = 0.6
 POINTS_DEADLINE = 0.8
 # Prompts lengthen by this many points at once, and by at least this many for each new dimension.
 POINTS_PER_DIM = 4
+# The keys that say when to add a dimension.
+DIMENSION_KEYS = ("dim", "error", "patience")
 
 
 class Stage(NamedTuple):
@@ -38,20 +40,33 @@ class Curriculum(Value):
     def stage(self, task: Task, step: int, steps: int, promotions: int) -> Stage:
         dim, points = self.dim or task.dim, self.points or task.points
         if self.every:
-            dim += step // self.every
-            points += step // self.every * self.points_step
+            rises = step // self.every
+            dim += rises
+            points += rises * self.points_step
         else:
-            late, span = step + 1 - self.patience * steps, (DIM_DEADLINE - self.patience) * steps
-            overdue = int((task.dim - dim) * late / span)
-            added = max(promotions, overdue)
-            ramp = (task.points - points) * ((step + 1) / (POINTS_DEADLINE * steps)) ** 2
-            points += POINTS_PER_DIM * max(added, int(ramp / POINTS_PER_DIM + 0.5))
-            points = task.points if step + 1 >= POINTS_DEADLINE * steps else points
-            dim += added
+            added_dims = max(promotions, self._overdue(task.dim - dim, step + 1, steps))
+            dim += added_dims
+            points = self._lengthened(points, task.points, added_dims, step + 1, steps)
         return Stage(min(dim, task.dim), min(points, task.points))
 
+    def _overdue(self, missing_dims: int, taken: int, steps: int) -> int:
+        """The dimensions that the timetable has added by now. Negative until patience runs out."""
+        steps_late = taken - self.patience * steps
+        steps_allowed = (DIM_DEADLINE - self.patience) * steps
+        return int(missing_dims * steps_late / steps_allowed)
 
-def paper_curriculum(task: Task) -> Curriculum:
+    @staticmethod
+    def _lengthened(first: int, full: int, added_dims: int, taken: int, steps: int) -> int:
+        """Prompts lengthen along a parabola, so that most steps are short and cheap."""
+        deadline = POINTS_DEADLINE * steps
+        if taken >= deadline:
+            return full
+        added_points = (full - first) * (taken / deadline) ** 2
+        rises = int(added_points / POINTS_PER_DIM + 0.5)
+        return first + POINTS_PER_DIM * max(added_dims, rises)
+
+
+def paper_curriculum(task: Regression) -> Curriculum:
     """Garg et al.'s, for the tasks of more than five dimensions that the papers use it on."""
     if task.dim <= 5 or task.has_word_labels:
         return Curriculum()
@@ -60,7 +75,7 @@ def paper_curriculum(task: Task) -> Curriculum:
     return Curriculum(dim=5, points=11, points_step=2, every=2000)
 
 
-def fast_curriculum(task: Task) -> Curriculum:
+def fast_curriculum(task: Regression) -> Curriculum:
     """One dimension first gets a model off the loss plateau, and it needs only short prompts.
 
     A one-dimensional task gets none. Short prompts would be quicker there too, but the model

@@ -1,12 +1,15 @@
-"""Muon for the blocks' matrices (Jordan et al. 2024), batched over matrices of one shape."""
+"""Muon (Jordan et al. 2024), batched over matrices of one shape."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-MOMENTUM = 0.85  # runs are short, and the usual 0.95 lags behind them
+from mechicl.model.base import MatrixView
+from mechicl.training.updates import Update
 
 
 def orthogonalise(matrices: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
@@ -21,34 +24,49 @@ def orthogonalise(matrices: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n
     return x
 
 
-def _as_matrix(name: str, weight: Tensor) -> Tensor:
-    """A view as [..., d_model, a, b], so that all of a layer's heads form one matrix."""
-    leaf = name.rsplit(".", 1)[-1]
-    if leaf in ("W_in", "W_out"):
-        weight = weight.unsqueeze(-3)
-    return weight.movedim(-1 if leaf in ("W_O", "W_out") else -2, -3)
+class MuonUpdate(Update):
+    """torch.optim.Muon takes only 2-D weights, one at a time, which is slow for small models.
 
+    `views` show each weight as [..., d_model, a, b], so that a layer's heads form one matrix.
+    """
 
-class Muon:
-    """torch.optim.Muon takes only 2-D weights, one at a time, which is slow for small models."""
-
-    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, weight in weights.items():
-            self.groups["x".join(map(str, _as_matrix(name, weight).shape[-3:]))][name] = weight
+    def __init__(
+        self,
+        weights: dict[str, Tensor],
+        views: Mapping[str, MatrixView],
+        rate: Tensor,
+        momentum: float,
+        dtype: torch.dtype,
+    ) -> None:
+        self.weights, self.views = weights, views
+        self.rate, self.momentum, self.dtype = rate, momentum, dtype
+        self.names_by_shape: dict[str, list[str]] = defaultdict(list)
+        for name in weights:
+            shape = "x".join(map(str, self._matrix(name).shape[-3:]))
+            self.names_by_shape[shape].append(name)
         self.momenta = {
-            key: torch.stack([torch.zeros_like(_as_matrix(*item)) for item in group.items()])
-            for key, group in self.groups.items()
+            shape: torch.stack([torch.zeros_like(self._matrix(name)) for name in names])
+            for shape, names in self.names_by_shape.items()
         }
 
+    def _matrix(self, name: str) -> Tensor:
+        return self.views[name](self.weights[name])
+
+    def _gradient(self, name: str) -> Tensor:
+        weight = self.weights[name]
+        return self.views[name](torch.zeros_like(weight) if weight.grad is None else weight.grad)
+
     @torch.no_grad()
-    def step(self, rate: Tensor) -> None:
-        for key, group in self.groups.items():
-            gradients = torch.stack([_as_matrix(name, w.grad) for name, w in group.items()])  # type: ignore[arg-type]
-            momentum = self.momenta[key].lerp_(gradients, 1 - MOMENTUM)
-            nesterov = gradients.lerp_(momentum, MOMENTUM).flatten(-2).flatten(0, -3)
-            updates = orthogonalise(nesterov.to(self.dtype)).float().reshape(momentum.shape)
+    def step(self) -> None:
+        for shape, names in self.names_by_shape.items():
+            gradients = torch.stack([self._gradient(name) for name in names])
+            momenta = self.momenta[shape].lerp_(gradients, 1 - self.momentum)
+            nesterov = gradients.lerp_(momenta, self.momentum)
+            matrices = rearrange(nesterov, "... rows a b -> (...) rows (a b)")
+            updates = orthogonalise(matrices.to(self.dtype)).float().reshape(momenta.shape)
             # This factor gives an update the size of Adam's, so that both take one rate.
-            updates = updates * (rate * (0.2 * max(nesterov.shape[1:]) ** 0.5))
-            torch._foreach_sub_([_as_matrix(*item) for item in group.items()], updates.unbind())
+            updates = updates * (self.rate * (0.2 * max(matrices.shape[1:]) ** 0.5))
+            torch._foreach_sub_([self._matrix(name) for name in names], updates.unbind())
+
+    def state(self) -> dict[str, Tensor]:
+        return self.momenta

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mechicl.model import Transformer
+from mechicl.model import Model
+from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts
 from mechicl.training.spec import RunSpec
 from mechicl.training.step import Step
@@ -20,15 +21,16 @@ class PaddedStep(Step):
     """
 
     def __init__(
-        self, specs: Sequence[RunSpec], model: Transformer, weights: dict[str, Tensor] | None = None
+        self, specs: Sequence[RunSpec], model: Model, stacked: dict[str, Tensor] | None = None
     ) -> None:
         spec = specs[0]
-        super().__init__(model, spec, weights)
+        super().__init__(model, spec, stacked)
         self.specs = specs
-        self.trainers: Sequence[Trainer] = ()
-        shape = (*self.members, spec.batch_size, spec.task.points)
-        self.xs = torch.zeros(*shape, spec.task.dim, device=model.device)
-        self.ys = torch.zeros(*shape, spec.task.y_dim, device=model.device)
+        example = spec.task.sample(spec.batch_size, generator(Stream.FIXED, "padding"))
+        self.xs, self.ys = (
+            torch.zeros(*self.members, *part.shape, dtype=part.dtype, device=model.device)
+            for part in (example.xs, example.ys)
+        )
         self.lengths: list[int] = []
         self.targets: list[Tensor] = []
         self.replay: Callable[[], None] | None = None
@@ -39,20 +41,14 @@ class PaddedStep(Step):
 
     def adopt(self, trainers: Sequence[Trainer]) -> None:
         """Each trainer's state becomes a view of this step's, so it logs and saves as if alone."""
-        self.trainers = trainers
         self.xs.zero_()
         self.ys.zero_()
         for member, trainer in enumerate(trainers):
             own = trainer.optimise.state()
             own |= {f"model.{name}": weight for name, weight in trainer.optimise.weights.items()}
             for name, view in self.share(member, self.state()).items():
-                own[name].data = view.copy_(own[name].detach())
-
-    def update(self) -> None:
-        """One step of the adopted trainers."""
-        # A member that diverged stops counting steps, and its slice is ignored from then on.
-        rate = max(self.trainers, key=lambda trainer: trainer.step).rate
-        self.take([trainer.batch() for trainer in self.trainers], rate)
+                view.copy_(own[name].detach())
+                own[name].data = view
 
     def take(self, batches: Sequence[Prompts], rate: float) -> None:
         self.rate.fill_(rate)
@@ -67,10 +63,11 @@ class PaddedStep(Step):
         lengths = [batch.xs.shape[1] for batch in batches]
         if lengths != self.lengths:
             self.lengths, self.targets = lengths, []
-            xs, ys = (buffer.view(-1, *buffer.shape[-3:]) for buffer in (self.xs, self.ys))
-            for index, points in enumerate(lengths):
-                self.targets += [xs[index, :, :points], ys[index, :, :points]]
-                self.active.view(len(lengths), -1)[index].fill_(0)[:points].fill_(1)
+            for member, points in enumerate(lengths):
+                own = self.share(member, {"xs": self.xs, "ys": self.ys, "active": self.active})
+                self.targets += [own["xs"][:, :points], own["ys"][:, :points]]
+                own["active"].zero_()
+                own["active"][:points].fill_(1)
         parts = [part for batch in batches for part in (batch.xs, batch.ys)]
         torch._foreach_copy_(self.targets, parts)
 

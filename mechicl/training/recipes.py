@@ -1,13 +1,17 @@
-"""The ways to train. They share one loop and one architecture."""
+"""The ways to train. A recipe is only a set of defaults for a spec's keys."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Literal, TypeAlias
 
-from mechicl.tasks import Task
+from mechicl.model.blueprint import Init
+from mechicl.tasks import Regression
 from mechicl.training.curriculum import Curriculum, fast_curriculum, paper_curriculum
+from mechicl.training.optimizers import Adam, Muon, Optimizer
+from mechicl.training.schedules import Constant, Linear, Schedule
 
-WARM_UP_STEPS = 20
-DECAY_SHARE = 0.9
+Precision: TypeAlias = Literal["auto", "bf16", "float32"]
+LossWeights: TypeAlias = Literal["uniform", "balanced", "last"]
 
 
 @dataclass(frozen=True)
@@ -16,32 +20,42 @@ class Recipe:
     steps: int
     batch_size: int
     learning_rate: float
-    curriculum: Callable[[Task], Curriculum]
-    muon: bool = False
-    # Warm-up and decay, clipping, bf16 blocks, larger initial weights and a balanced loss.
-    tuned: bool = True
+    curriculum: Callable[[Regression], Curriculum]
+    optimizer: Optimizer
+    weight_decay: float
+    schedule: Schedule
+    clip: float
+    init: Init
+    precision: Precision
+    loss_weights: LossWeights
+    log_every: int
 
-    def rate_factor(self, step: int, steps: int) -> float:
-        if not self.tuned:
-            return 1.0
-        return min(1.0, (step + 1) / WARM_UP_STEPS, (steps - step) / (DECAY_SHARE * steps))
 
+RECIPE_KEYS = tuple(field.name for field in fields(Recipe) if field.name != "summary")
 
+_FAST = Recipe(
+    "Muon on the blocks' matrices and Adam on the rest, with warm-up, decay and clipping",
+    steps=3000,
+    batch_size=32,
+    learning_rate=1e-2,
+    curriculum=fast_curriculum,
+    optimizer=Muon(),
+    weight_decay=0.0,
+    schedule=Linear(),
+    clip=1.0,
+    init="large",
+    precision="auto",
+    loss_weights="balanced",
+    log_every=25,  # its curriculum and its loss weights change at each log line
+)
 RECIPES = {
-    "fast": Recipe(
-        "Muon on the blocks' matrices and Adam on the rest, with warm-up, decay and clipping",
-        steps=3000,
-        batch_size=32,
-        learning_rate=1e-2,
-        curriculum=fast_curriculum,
-        muon=True,
-    ),
-    "adam": Recipe(
-        "the fast recipe with Adam in place of Muon",
+    "fast": _FAST,
+    "adam": replace(
+        _FAST,
+        summary="the fast recipe with Adam in place of Muon",
         steps=6000,
-        batch_size=32,
         learning_rate=2e-3,
-        curriculum=fast_curriculum,
+        optimizer=Adam(beta2=0.99),
     ),
     "paper": Recipe(
         "Adam at a constant rate in float32, as in Garg et al.",
@@ -49,6 +63,13 @@ RECIPES = {
         batch_size=64,
         learning_rate=1e-4,
         curriculum=paper_curriculum,
-        tuned=False,
+        optimizer=Adam(),
+        weight_decay=0.0,
+        schedule=Constant(),
+        clip=0.0,
+        init="gpt2",
+        precision="float32",
+        loss_weights="uniform",
+        log_every=100,
     ),
 }

@@ -1,7 +1,7 @@
 """From a preset or a TOML file, and `--set` overrides, to a RunSpec."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from mechicl.files import read_toml
 from mechicl.tasks import Regression, Task
 from mechicl.tasks.catalog import task_fields
 from mechicl.training.curriculum import Curriculum
-from mechicl.training.presets import PRESETS
-from mechicl.training.spec import RunSpec
+from mechicl.training.presets import PRESETS, Preset
+from mechicl.training.spec import RunSpec, takes_head_decay
 from mechicl.values import assign, flatten
 
 
@@ -28,7 +28,7 @@ def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any]
     else:
         preset = look_up("preset", str(source), PRESETS)
         data = {"task": preset.task, "model": preset.model}
-        _apply(data, preset.tuning.get(str(chosen.get("recipe", "fast")), {}))
+        _apply(data, _tuning(preset, str(chosen.get("recipe", "fast")), changes))
     if "start_from" in chosen:
         data["curriculum"] = Curriculum()
     before = data["task"]
@@ -36,6 +36,20 @@ def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any]
         _apply(data, layer)
     spec = RunSpec.parse(data)
     return spec.model_copy(update={"task": _with_one_word_count(spec.task, before, chosen)})
+
+
+def _tuning(preset: Preset, recipe: str, changes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The preset's own keys, without those that cannot apply to the task or model asked for."""
+    data: dict[str, Any] = {"task": preset.task, "model": preset.model}
+    for layer in changes:
+        _apply(data, layer)
+    asked = RunSpec.parse({"task": data["task"], "model": data["model"]})
+    applies = {
+        "curriculum": isinstance(asked.task, Regression),
+        "head_decay": takes_head_decay(asked.model),
+    }
+    tuning = preset.tuning.get(recipe, {})
+    return {key: value for key, value in tuning.items() if applies.get(key.partition(".")[0], True)}
 
 
 def make_task(base: Task | None, name: str | None, settings: Mapping[str, Any]) -> Task:

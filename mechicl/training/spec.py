@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -14,14 +15,15 @@ from pydantic import (
 )
 
 from mechicl.errors import UserError, look_up
-from mechicl.model import Architecture
-from mechicl.tasks import AnyTask, Task
+from mechicl.model import AnyBlueprint, Architecture, Blueprint
+from mechicl.model.blueprint import Init
+from mechicl.tasks import AnyTask, Regression, Task
 from mechicl.tasks.catalog import task_fields
-from mechicl.training.curriculum import Curriculum
-from mechicl.training.recipes import RECIPES
-from mechicl.values import Value, flatten
-
-RECIPE_KEYS = ("steps", "batch_size", "learning_rate", "curriculum")
+from mechicl.training.curriculum import DIMENSION_KEYS, Curriculum
+from mechicl.training.optimizers import AnyOptimizer
+from mechicl.training.recipes import RECIPE_KEYS, RECIPES, LossWeights, Precision
+from mechicl.training.schedules import AnySchedule
+from mechicl.values import Value, Variant, flatten
 
 
 def _from_recipe(**limits: Any) -> Any:
@@ -32,13 +34,21 @@ class RunSpec(Value):
     """Those of `RECIPE_KEYS` that are left out take the recipe's values."""
 
     task: AnyTask = Task()
-    model: Architecture = Architecture()
+    model: AnyBlueprint = Architecture()
     recipe: str = "fast"
     seed: Annotated[int, Field(ge=0)] = 0
     steps: int = _from_recipe(ge=1, le=10**8)
     batch_size: PositiveInt = _from_recipe()
     learning_rate: PositiveFloat = _from_recipe(le=1e6)
     curriculum: Curriculum = _from_recipe()
+    optimizer: AnyOptimizer = _from_recipe()
+    weight_decay: NonNegativeFloat = _from_recipe()
+    schedule: AnySchedule = _from_recipe()
+    clip: NonNegativeFloat = _from_recipe()
+    init: Init | None = _from_recipe()
+    precision: Precision = _from_recipe()
+    loss_weights: LossWeights = _from_recipe()
+    log_every: PositiveInt = _from_recipe()
     head_decay: NonNegativeFloat = 0.0
     start_from: str | None = None
     snapshots: Annotated[int, Field(ge=1, le=1000)] = 12
@@ -63,13 +73,18 @@ class RunSpec(Value):
     @field_validator(*RECIPE_KEYS, mode="before")
     @classmethod
     def _recipe_default(cls, value: Any, info: ValidationInfo) -> Any:
-        # An invalid recipe or task is absent here, and has its own message.
-        default = getattr(RECIPES[info.data.get("recipe", "fast")], str(info.field_name))
-        if info.field_name != "curriculum":
-            return default if value is None else value
-        if value is None or isinstance(value, dict):
-            return dict(default(info.data.get("task", Task()))) | (value or {})
-        return Curriculum() if value == "none" else value
+        # An invalid recipe, task or model is absent here, and has its own message.
+        key, earlier = str(info.field_name), {"recipe": "fast", "task": Task()} | info.data
+        default = _recipe_value(key, earlier["recipe"], earlier["task"], earlier.get("model"))
+        if value is None:
+            return default
+        if value == "none" and key in _NONE_MEANS:
+            return _NONE_MEANS[key]
+        if isinstance(default, Curriculum) and isinstance(value, dict):
+            return dict(default) | value
+        if isinstance(default, Variant) and isinstance(value, str | dict):
+            return _completed({"kind": value} if isinstance(value, str) else value, default)
+        return value
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
@@ -77,17 +92,29 @@ class RunSpec(Value):
             raise UserError(f"model.max_points must be at least task.points, {self.task.points}.")
         if self.task.has_own_queries:
             raise UserError("A task with another task.query is for tests and cannot be trained.")
-        if self.head_decay and not self.model.has_attention:
-            raise UserError("head_decay needs a model with attention.")
+        if self.head_decay and not takes_head_decay(self.model):
+            raise UserError("head_decay needs mechicl's own transformer, with attention.")
+        if self.init and not isinstance(self.model, Architecture):
+            raise UserError(f"init cannot apply to {self.model.name}, which sets its own weights.")
+        for key in DIMENSION_KEYS:
+            is_set = getattr(self.curriculum, key) != getattr(Curriculum(), key)
+            if is_set and not isinstance(self.task, Regression):
+                raise UserError(
+                    f"curriculum.{key} is about adding dimensions, which only a regression task "
+                    f"allows. For {self.task.name}, a curriculum can only lengthen the prompts."
+                )
         return self
 
     def open_fields(self) -> dict[str, Any]:
-        """The fields, with a curriculum that is only the task's default left to be chosen anew."""
-        default = self.curriculum == RECIPES[self.recipe].curriculum(self.task)
-        return dict(self) | ({"curriculum": None} if default else {})
+        """The fields, without those that only follow from the task or the model."""
+        fields = dict(self)
+        for key in ("curriculum", "init"):
+            if fields[key] == _recipe_value(key, self.recipe, self.task, self.model):
+                fields[key] = None
+        return fields
 
     def replace(self, **changes: Any) -> Self:
-        """A new recipe brings its own steps, batch size, rate and curriculum."""
+        """A new recipe brings its own values for all of `RECIPE_KEYS`."""
         if changes.get("recipe", self.recipe) != self.recipe:
             changes = dict.fromkeys(RECIPE_KEYS) | changes
         return self.parse(self.open_fields() | changes)
@@ -95,3 +122,41 @@ class RunSpec(Value):
     def settings(self) -> dict[str, Any]:
         """The spec as dotted keys, without the one that cannot change what a run holds."""
         return {k: v for k, v in flatten(self.dump()).items() if k != "checkpoint_every"}
+
+    def rate_at(self, step: int) -> float:
+        return self.learning_rate * self.schedule.factor(step, self.steps)
+
+    def snapshot_steps(self) -> set[int]:
+        """The last step, and as far as `snapshots` allows the first and a log-spaced series."""
+        first = max(1, self.steps // 100)
+        series = np.geomspace(self.steps, first, max(1, self.snapshots - 1)).round().astype(int)
+        return set(series.tolist()) | ({0} if self.snapshots > 1 else set())
+
+
+_NONE_MEANS = {"curriculum": Curriculum(), "clip": 0.0}
+
+
+def takes_head_decay(model: Blueprint) -> bool:
+    return isinstance(model, Architecture) and model.has_attention and model.mixer == "attention"
+
+
+def _recipe_value(key: str, recipe: str, task: Task, model: object) -> Any:
+    value = getattr(RECIPES[recipe], key)
+    if key == "curriculum":
+        return value(task) if isinstance(task, Regression) else Curriculum()
+    if key == "init" and not isinstance(model, Architecture):
+        return None
+    return value
+
+
+def _completed(fields: dict[str, Any], default: Variant) -> dict[str, Any]:
+    """`fields` of an optimiser or a schedule, with the recipe's where they leave some out.
+
+    Adam and Muon share their betas, so a change from one to the other changes nothing else.
+    """
+    kind = fields.get("kind", default.kind)
+    if kind == default.kind:
+        return default.dump() | fields
+    if kind in ("adam", "muon"):
+        return default.model_dump(include={"beta1", "beta2"}) | fields
+    return fields

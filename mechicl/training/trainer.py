@@ -1,22 +1,23 @@
-"""The training loop's state. It knows nothing of files."""
+"""One run in training: its model, its data, its optimiser and its log."""
 
 from math import isfinite
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import UserError
 from mechicl.hardware import require_memory
-from mechicl.model import Transformer, initialise
-from mechicl.tasks import Prompts
+from mechicl.model import Model
+from mechicl.seeding import seeded_globally
+from mechicl.tasks import Prompts, later_half
 from mechicl.training.batches import Batches
 from mechicl.training.curriculum import Stage
-from mechicl.training.recipes import RECIPES
 from mechicl.training.spec import RunSpec
 from mechicl.training.step import Step
 
-# A loss this many times the first step's and the zero predictor's has diverged, finite or not.
+# A loss this many times the first step's and the trivial predictor's has diverged, finite or not.
 BLOW_UP = 1e4
 
 
@@ -25,28 +26,24 @@ class Diverged(UserError):
 
 
 def training_flops(spec: RunSpec) -> float:
-    tokens, shape = 2 * spec.task.points, spec.model
-    attention = 2 * shape.layers * tokens * shape.heads * shape.d_head * shape.has_attention
-    return 6.0 * spec.steps * spec.batch_size * tokens * (shape.block_weights() + attention)
+    """The backward pass takes twice the forward one's."""
+    return 3.0 * spec.steps * spec.batch_size * spec.model.flops(spec.task)
 
 
 def training_bytes(spec: RunSpec) -> int:
-    model = spec.model
     # Weights, gradients, two moments and a checkpoint's copy; then what backward keeps.
-    tables = model.width * 2 * (model.capacity(spec.task) + spec.task.dim)
-    numbers = 6 * (model.block_weights() + tables)
-    numbers += spec.batch_size * model.activations(spec.task)
+    numbers = 6 * spec.model.weight_count(spec.task)
+    numbers += spec.batch_size * spec.model.activations(spec.task)
     return 4 * numbers
 
 
 def require_training_memory(spec: RunSpec, device: torch.device) -> None:
-    advice = "Lower model.width, model.layers, batch_size or task.points."
+    advice = "Choose a smaller model, batch_size or task.points."
     require_memory(training_bytes(spec), device, "Training this model", advice)
 
 
-def initial_model(spec: RunSpec) -> Transformer:
-    model = Transformer(spec.model, spec.task)
-    return initialise(model, spec.seed, gpt2=not RECIPES[spec.recipe].tuned)
+def initial_model(spec: RunSpec) -> Model:
+    return spec.model.make(spec.task, spec.seed, spec.init or "gpt2")
 
 
 class Trainer:
@@ -55,14 +52,13 @@ class Trainer:
     def __init__(self, spec: RunSpec, device: torch.device, first_batch: int = 0) -> None:
         require_training_memory(spec, device)
         self.spec = spec
-        self.recipe = RECIPES[spec.recipe]
         self.model = initial_model(spec).to(device)
         self.batches = Batches(spec, device, first_batch)
         self.optimise = Step(self.model, spec)
         self.step = self.promotions = self.trained_points = 0
-        self.metrics: list[dict[str, Any]] = []
-        # A loss-driven curriculum decides at each log line, so it needs them often.
-        self.log_every = 25 if self.recipe.tuned else 100
+        self.log: list[dict[str, Any]] = []
+        self.acceleration = "none"
+        self._runs_users_code = not steps_are_own_code(spec)
 
     @property
     def stage(self) -> Stage:
@@ -70,66 +66,85 @@ class Trainer:
             self.spec.task, self.step, self.spec.steps, self.promotions
         )
 
-    @property
-    def rate(self) -> float:
-        return self.spec.learning_rate * self.recipe.rate_factor(self.step, self.spec.steps)
-
     def batch(self) -> Prompts:
         return self.batches.at(self.step, self.stage)
 
-    def advance(self) -> None:
-        self.update()
-        self.count_step()
-
-    def update(self) -> None:
-        prompts = self.batch()
-        self.optimise.rate.fill_(self.rate)
-        self.optimise(prompts.xs, prompts.ys)
+    def update(self, batch: Prompts, rate: float) -> None:
+        """Take the plain step."""
+        self.optimise.rate.fill_(rate)
+        if not self._runs_users_code:
+            self.optimise(batch.xs, batch.ys)
+            return
+        # Dropout draws from the global generator. Seeded by the step, it resumes with no state.
+        index = self.batches.first + self.step
+        with seeded_globally(f"noise{self.spec.seed}", index, self.model.device):
+            self.model.train()
+            self.optimise(batch.xs, batch.ys)
+            self.model.eval()
 
     def count_step(self) -> None:
         stage = self.stage
         self.step, self.trained_points = self.step + 1, stage.points
-        if self.step % self.log_every == 0 or self.step in (1, self.spec.steps):
-            self._log(stage)
+        if self.step % self.spec.log_every == 0 or self.step in (1, self.spec.steps):
+            self._add_row(stage)
 
-    def _log(self, stage: Stage) -> None:
+    def _add_row(self, stage: Stage) -> None:
         """The only place where the host waits for the device, saving apart."""
-        errors, labels = self._window()
-        later = slice(len(errors) // 2, None)
-        relative = float(errors[later].mean() / labels[later].mean().clamp(min=1e-30))
-        row = {"step": self.step, "loss": float(errors.mean()), "late_error": relative}
-        self.metrics.append(row | stage._asdict() | {"promotions": self.promotions})
+        losses, trivial = self._window()
+        later = later_half(len(losses))
+        relative = float(losses[later].mean() / trivial[later].mean().clamp(min=1e-30))
+        row = {"step": self.step, "loss": float(losses.mean()), "late_error": relative}
+        self.log.append(row | stage._asdict() | {"promotions": self.promotions})
+        self.optimise.totals.zero_()
+
         curriculum, task = self.spec.curriculum, self.spec.task
         if stage.dim < task.dim and relative < curriculum.error:
             self.promotions = stage.dim - (curriculum.dim or task.dim) + 1
-        if self.recipe.tuned:
-            # The first few labels cannot be predicted, and their noise would drown the rest.
-            # Weights that depend only on position leave the best prediction as it was.
-            weights = errors.clamp(min=1e-6 * float(errors.max()) + 1e-30).rsqrt()
-            self.optimise.position_weights.fill_(float(weights[-1]))[: len(weights)] = weights
-        self.optimise.totals.zero_()
+        if self.spec.loss_weights == "balanced":
+            self._balance(losses)
 
-    def _window(self) -> tuple[Tensor, Tensor]:
-        """Mean squared error and label by position, since the last log line."""
+    def _balance(self, losses: Float[Tensor, " point"]) -> None:
+        """The first few labels cannot be predicted, and their noise would drown the rest.
+
+        Weights that depend only on position leave the best prediction as it was.
+        """
+        floor = 1e-6 * float(losses.max()) + 1e-30
+        weights = losses.clamp(min=floor).rsqrt()
+        self.optimise.position_weights.fill_(float(weights[-1]))  # for points not yet reached
+        self.optimise.position_weights[: len(weights)] = weights
+
+    def _window(self) -> tuple[Float[Tensor, " point"], Float[Tensor, " point"]]:
+        """The model's and the trivial predictor's mean loss by position, since the last row."""
         totals = self.optimise.totals.cpu()
-        errors, labels, counts = totals[:, totals[2] > 0]
-        errors, labels = errors / counts, labels / counts
-        if len(errors):
-            loss = float(errors.mean())
-            start = self.metrics[0]["loss"] if self.metrics else loss
-            if not isfinite(loss) or loss > BLOW_UP * max(start, float(labels.mean())):
+        losses, trivial, counts = totals[:, totals[2] > 0]
+        losses, trivial = losses / counts, trivial / counts
+        if len(losses):
+            loss = float(losses.mean())
+            start = self.log[0]["loss"] if self.log else loss
+            if not isfinite(loss) or loss > BLOW_UP * max(start, float(trivial.mean())):
                 raise Diverged(f"The loss diverged by step {self.step}: it reached {loss:.3g}.")
-        return errors, labels
+            if losses.min() < 0:
+                raise UserError(f"The loss of {self.spec.task.name} must never be below 0.")
+        return losses, trivial
 
     def state(self) -> dict[str, Tensor]:
-        """What resuming needs, besides the step and the metrics. A diverged state is refused."""
+        """What resuming needs, besides the step and the log. A diverged state is refused."""
         self._window()
-        weights = self.model.state_dict()
-        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
+        if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
             raise Diverged(f"Training diverged by step {self.step}: a weight is not finite.")
-        return self.optimise.state() | {"promotions": torch.tensor(self.promotions)}
+        with_buffers = {f"model.{name}": t for name, t in self.model.state_dict().items()}
+        return with_buffers | self.optimise.state() | {"promotions": torch.tensor(self.promotions)}
 
-    def restore(self, state: dict[str, Tensor], step: int, metrics: list[dict[str, Any]]) -> None:
-        for name, live in self.optimise.state().items():
-            live.copy_(state[name])
-        self.step, self.promotions, self.metrics = step, int(state["promotions"]), metrics
+    def restore(self, state: dict[str, Tensor], step: int, log: list[dict[str, Any]]) -> None:
+        self.optimise.restore(state)
+        self.step, self.promotions, self.log = step, int(state["promotions"]), log
+
+
+def steps_are_own_code(spec: RunSpec) -> bool:
+    """Whether a step runs none of a user's code, which may branch, draw or wait for the device.
+
+    Only then is it stacked, compiled or captured.
+    """
+    parts = (spec.optimizer, spec.task.objective, spec.task.layout)
+    own = all(type(part).__module__.startswith("mechicl.") for part in parts)
+    return own and spec.model.accelerates
