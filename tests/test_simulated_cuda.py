@@ -90,6 +90,23 @@ def test_train(cli):
     assert cli("probe", "nearest-sequences", "runs/lines", "--prompts=64", "--set=bank=64")
 
 
+@pytest.mark.parametrize(
+    ("key", "acceleration"),
+    [
+        ("task=cycles", "captured"),
+        ("optimizer=sgd", "captured"),
+        ("task=outliers", "none"),
+        ("optimizer=rms-prop", "none"),
+        ("model=running-sum", "none"),
+    ],
+)
+def test_a_users_code_takes_the_plain_step(cli, users_classes, key, acceleration):
+    size = [] if "model" in key else ["--set=model.layers=1", "--set=model.width=8"]
+    cli("train", f"--set={key}", "--set=steps=4", "--set=task.points=9", *size, "--no-report")
+    (set_up,) = mechicl.open_run("runs/lines").record["environments"]
+    assert (set_up["device"], set_up["acceleration"]) == ("cuda", acceleration)
+
+
 def test_eval(as_on_the_cpu, tiny_run):
     as_on_the_cpu("eval", tiny_run.folder, "--prompts=4", "--out=page.html")
     as_on_the_cpu("eval", "retrieval", "--prompts=4", "--suite=unseen-labels", "--summary")
