@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mechicl import Transformer
-from mechicl.model.tokens import token_names
 
 
 def _overwrite(activation: Tensor, hook: object, where: tuple[Any, ...], values: Any) -> None:
@@ -70,7 +69,7 @@ def patch_positions(model: Transformer, peer: Any, count: int, every: int) -> No
 @torch.no_grad()
 def attention_page(model: Transformer, peer: Any, count: int) -> str:
     _, cache = _cached(model, peer, count, "attn.hook_pattern")
-    names = token_names(model.task.points)
+    names = model.layout.token_names(model.task.points)
     return "".join(
         str(circuitsvis.attention.attention_heads(pattern, names))
         for layer in range(model.cfg.n_layers)

@@ -3,6 +3,7 @@ import json
 
 import pandas as pd
 import pytest
+import torch
 from conftest import TINY, random_model
 from torch.testing import assert_close
 
@@ -234,7 +235,8 @@ def test_the_default_report(cli, tiny_run):
     rows = pd.DataFrame(json.loads(cli("ablate", tiny_run.folder, "--prompts=8", "--json")))
     assert set(rows["group"]) == {"whole", "layer", "head", "induction"}
     assert len(rows.query("group == 'head'")) == 8 * 3 * 3
-    assert ((rows["low"] <= rows["increase"]) & (rows["increase"] <= rows["high"])).all()
+    low, high = rows["low"].fillna(-torch.inf), rows["high"].fillna(torch.inf)  # null in JSON
+    assert rows["increase"].between(low, high).all()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from mechicl import UserError, probes
 from mechicl.fitting import fit
 from mechicl.store import Run
 from mechicl.store.run import checkpoint_file
-from mechicl.tasks import Task
+from mechicl.tasks import Regression
 from mechicl.training import make_spec
 from mechicl.viewer.session import Choice, Session
 from mechicl.viewer.shown import Shown
@@ -21,7 +21,7 @@ WIDE = TINY | {"task": "linear", "task.dim": 6, "steps": 120}
 def trained_with_dims(folder, settings):
     """A run, and for each step the dimensions in which any batch so far was not zero."""
     reached = [0]
-    sample = Task.sample
+    sample = Regression.sample
 
     def watched(task, batch, rng, **stage):
         prompts = sample(task, batch, rng, **stage)
@@ -30,7 +30,7 @@ def trained_with_dims(folder, settings):
         return prompts
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Task, "sample", watched)
+        patch.setattr(Regression, "sample", watched)
         return fit(make_spec("lines", settings), folder, "cpu"), reached
 
 
