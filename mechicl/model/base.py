@@ -114,6 +114,11 @@ class Model(LensModule):
             )
         self.require_room(self.layout.point_count(tokens.shape[1]))
 
+    def _guard_compiled_code(self) -> None:
+        """Reading every part's hooks has compiled code rebuilt when any of them changes."""
+        if torch.compiler.is_compiling():
+            _ = self.is_hooked
+
     def _returned(
         self, output: Outputs, tokens: Tokens | None, return_type: ReturnType, per_token: bool
     ) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -149,9 +150,11 @@ class LensModule(HookedRootModule):
         if not names:
             raise UserError("names_filter matches no hook point. See model.hook_dict.")
         # TransformerLens looks only in `hook_dict`, which may hide a point that was named.
-        chosen = HookedRootModule()
-        chosen.hook_dict = {n: look_up("hook point", n, self.all_hook_points) for n in names}
-        cache, forward, backward = chosen.get_caching_hooks(None, *args, **options)
+        points = {name: look_up("hook point", name, self.all_hook_points) for name in names}
+        chosen: Any = SimpleNamespace(hook_dict=points)
+        cache, forward, backward = HookedRootModule.get_caching_hooks(
+            chosen, None, *args, **options
+        )
         self.is_caching = True
         return cache, [(name, partial(_save_copy, save)) for name, save in forward], backward
 

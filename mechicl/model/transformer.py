@@ -30,12 +30,13 @@ from mechicl.tasks.layouts import ALL_TOKENS, Symbols, Tokens
 
 
 def _weight(path: str) -> property:
-    return property(lambda model: model.weight(path))
+    return property(lambda model: model._weight_at(path))
 
 
 def _stacked(path: str) -> property:
     def stack(model: "Transformer") -> Tensor:
-        return torch.stack([model.weight(f"blocks.{n}.{path}") for n in range(len(model.blocks))])
+        layers = range(len(model.blocks))
+        return torch.stack([model._weight_at(f"blocks.{layer}.{path}") for layer in layers])
 
     return property(stack)
 
@@ -99,6 +100,7 @@ class Transformer(Model):
         With `start_at_layer`, `input` is the stream that enters that block, and `tokens` are those
         that it came from. With `stop_at_layer`, the result is the stream that would enter that one.
         """
+        self._guard_compiled_code()
         if start_at_layer is None:
             tokens = input
             residual, scale = self._read_in(tokens)
@@ -159,7 +161,7 @@ class Transformer(Model):
 
     def outputs_from(self, layer: int, residual: Residual, tokens: Tokens) -> Outputs:
         """`outputs`, given the stream that enters `layer` in a pass over the same tokens."""
-        if self._needs_every_row():
+        if layer == len(self.blocks) or self._needs_every_row():
             return self(residual, start_at_layer=layer, tokens=tokens)[:, self.layout.queries]
         return self._outputs_from(layer, *self._resume(residual, tokens, needs_scale=True))
 
@@ -174,9 +176,7 @@ class Transformer(Model):
     def _needs_every_row(self) -> bool:
         if self.layout.queries == ALL_TOKENS:
             return True
-        if torch.compiler.is_compiling():
-            # Reading every part's hooks has the code compiled again when any of them changes.
-            return self.is_hooked | is_hooked(self)
+        self._guard_compiled_code()
         tail = (self.blocks[-1], self.ln_final, self.unembed)
         return is_hooked(self, *(module for part in tail for module in part.modules()))
 
@@ -223,7 +223,7 @@ class Transformer(Model):
         off = [points for switch, points in SWITCHES.items() if not getattr(self._cfg, switch)]
         return tuple(point for points in off for point in points)
 
-    def weight(self, path: str) -> Tensor:
+    def _weight_at(self, path: str) -> Tensor:
         try:
             return attrgetter(path)(self)
         except AttributeError:

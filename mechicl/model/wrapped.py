@@ -37,6 +37,7 @@ class Wrapped(Model):
     def forward(
         self, tokens: Tokens, return_type: ReturnType = "logits", loss_per_token: bool = False
     ) -> Any:
+        self._guard_compiled_code()
         self._check_tokens(tokens)
         with ExitStack() as stack:
             if not torch.is_grad_enabled():  # a prediction or a probe, perhaps during training
