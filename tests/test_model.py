@@ -1,13 +1,17 @@
+from importlib.metadata import version
+
 import pandas as pd
 import pytest
 import torch
 from conftest import random_model
+from symbol_tasks import Counting
 from torch.nn import functional
 from torch.testing import assert_close
 from transformer_lens import patching
 
+import mechicl
 from mechicl import UserError
-from mechicl.model.tokens import X_TOKENS
+from mechicl.errors import NotApplicable
 from mechicl.predictor import at_each_query
 from mechicl.tasks import named_task
 
@@ -63,7 +67,7 @@ def test_every_hook_takes_effect_and_fused_paths_agree(shape):
     prompts = model.task.prompts(3)
     hooked, _ = model.run_with_cache(model.to_tokens(prompts.xs, prompts.ys))
     clean = model.predict(prompts.xs, prompts.ys)
-    assert_close(clean, hooked[:, X_TOKENS], atol=1e-5, rtol=1e-4)
+    assert_close(clean, hooked[:, model.layout.queries], atol=1e-5, rtol=1e-4)
 
     def disturb(activation, hook):
         activation.mul_(1 + torch.rand_like(activation))
@@ -289,3 +293,157 @@ def test_normalised_labels_scale_the_predictions():
 def test_bad_prompts_are_named(model, xs, ys, message):
     with pytest.raises(UserError, match=message):
         model.predict(xs, ys)
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("lines", [-0.5456838, -1.8396105, -1.2162077, -0.7137384, -1.7529132, 0.2030551]),
+        ("retrieval", [-0.0306617, -0.0227763, 1.3178816, -0.1091689, 0.4520808, -1.8124458]),
+    ],
+)
+def test_bundled_models_predict_what_they_did_when_released(name, released):
+    model = mechicl.load(name)
+    p = model.task.prompts(64)
+    found = model.predict(p.xs, p.ys)[:2, [1, 10, -1], 0].flatten()
+    # Other processors round float32 differently.
+    assert found.tolist() == pytest.approx(released, abs=2e-5)
+
+
+def test_on_symbols_it_is_transformer_lenss_language_model():
+    model = random_model(Counting(symbols=5, points=9))
+    p, exported = model.task.prompts(4), model.to_transformer_lens()
+    assert_close(model.predict(p.xs, p.ys), exported(p.xs).log_softmax(-1), atol=1e-5, rtol=1e-5)
+    for per_token in (False, True):
+        ours, theirs = (
+            each(p.xs, return_type="loss", loss_per_token=per_token) for each in (model, exported)
+        )
+        assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    with pytest.raises(UserError, match="integer tokens"):
+        model(p.xs.float())
+    with pytest.raises(UserError, match="these are symbols"):
+        random_model(model.task, normalise_labels=True)
+
+
+def test_the_loss_is_the_tasks_own(model):
+    p, tokens = model.task.prompts(3), tokens_for(model)
+    output, loss = model(tokens, return_type="both")
+    assert_close(loss, (model.predict(p.xs, p.ys) - p.ys).square().mean())
+    assert output.equal(model(tokens))
+    assert model(tokens, return_type=None) is None
+    assert model(tokens[:, :-1], return_type="loss", loss_per_token=True).shape == (3, 6)
+    with pytest.raises(UserError, match="Did you mean 'loss'"):
+        model(tokens, return_type="los")
+
+
+@pytest.mark.parametrize("shape", [{}, {"normalise_labels": True}], ids=str)
+def test_a_pass_stops_and_starts_at_any_layer(shape):
+    model = random_model(**shape)
+    tokens = tokens_for(model)
+    output, cache = model.run_with_cache(tokens)
+    for layer, name in [(0, ("resid_pre", 0)), (-1, ("resid_pre", 1)), (2, ("resid_post", 1))]:
+        stream = model(tokens, stop_at_layer=layer)
+        assert_close(stream, cache[name])
+        assert_close(model(stream, start_at_layer=layer, tokens=tokens), output)
+    if shape:
+        with pytest.raises(UserError, match="pass tokens= too"):
+            model(stream, start_at_layer=1)
+
+
+def test_a_plain_cache_has_the_inputs_only_once_they_are_switched_on(model):
+    tokens, inputs = tokens_for(model), ("_input", "hook_attn_in", "hook_mlp_in")
+    for names_filter in (None, lambda name: "blocks.0" in name):
+        _, cache = model.run_with_cache(tokens, names_filter=names_filter)
+        assert not any(name.endswith(inputs) for name in cache)
+    _, named = model.run_with_cache(tokens, names_filter="blocks.0.hook_q_input")
+    assert named["q_input", 0].equal(cache["resid_pre", 0][:, :, None].expand(-1, -1, 2, -1))
+    model.add_hook("blocks.0.hook_mlp_in", lambda value, hook: 0 * value)
+    model.reset_hooks()
+    assert not model.is_hooked
+    model.cfg.use_split_qkv_input = True
+    model.set_use_attn_result(False)
+    _, cache = model.run_with_cache(tokens)
+    assert "blocks.1.hook_v_input" in cache
+    assert "blocks.1.attn.hook_result" not in cache
+
+
+def test_a_weight_or_switch_that_the_model_lacks_is_named():
+    model = random_model(blocks="attention-only", positions="rotary")
+    for ask in (lambda: model.b_in, lambda: model.W_pos, lambda: model.set_use_hook_mlp_in(True)):
+        with pytest.raises(NotApplicable, match="has no"):
+            ask()
+    assert (model.cfg.dtype, model.double().cfg.dtype) == (torch.float32, torch.float64)
+
+
+needs_hooked_transformer = pytest.mark.skipif(
+    not version("transformer-lens").startswith("3."), reason="version 4 has no HookedTransformer"
+)
+
+
+def switched_on(task=None, **shape):
+    """A model and the real HookedTransformer, with the same weights and every switch on."""
+    model = random_model(task, **shape).with_folded_norms()
+    pair = model, model.to_transformer_lens()
+    for each in pair:
+        for switch in ("attn_result", "attn_in", "split_qkv_input", "hook_mlp_in"):
+            getattr(each, f"set_use_{switch}")(True)
+    return pair
+
+
+@needs_hooked_transformer
+def test_weights_and_layer_ranges_are_hooked_transformers():
+    model, theirs = switched_on(Counting(symbols=5, points=9))
+    weights = "W_E W_U b_U W_pos W_Q W_K W_V W_O b_Q b_K b_V b_O W_in W_out b_in b_out"
+    for name in weights.split():
+        assert getattr(model, name).equal(getattr(theirs, name)), name
+    assert model.cfg.dtype == theirs.cfg.dtype
+    tokens = tokens_for(model)
+    for layer in (0, 1, -1, 2):
+        stream = theirs(tokens, stop_at_layer=layer)
+        assert_close(model(tokens, stop_at_layer=layer), stream)
+        assert_close(*(each(stream, start_at_layer=layer) for each in (model, theirs)))
+
+
+@needs_hooked_transformer
+@pytest.mark.parametrize("shape", [{}, {"positions": "rotary"}], ids=str)
+def test_activations_and_gradients_are_hooked_transformers(shape):
+    pair = switched_on(Counting(symbols=5, points=9), **shape)
+    for each in pair:
+        each.set_use_attn_in(False)  # beside split inputs, HookedTransformer gives it no gradient
+    ours, theirs = (
+        each.run_with_cache(tokens_for(pair[0]), return_type="loss", incl_bwd=True)[1]
+        for each in pair
+    )
+    assert set(ours) == {name for name in theirs if not name.startswith("unembed")}
+    for name in ours:
+        # Queries, keys and values each pass ln1, and which of its three gradients stays is open.
+        if not ("ln1" in name and name.endswith("_grad")):
+            assert_close(ours[name], theirs[name], atol=1e-5, rtol=1e-4, msg=name)
+
+
+@needs_hooked_transformer
+@pytest.mark.parametrize("point", ["q_input", "k_input", "v_input", "attn_in", "mlp_in"])
+@torch.no_grad()
+def test_an_edit_of_an_input_acts_as_in_hooked_transformer(point):
+    pair = switched_on()
+    tokens = tokens_for(pair[0])
+    # With split inputs, HookedTransformer discards what hook_attn_in gives.
+    pair[1].set_use_split_qkv_input(point != "attn_in")
+
+    def disturb(value, hook):
+        value[:, :, 1] += torch.arange(value.shape[-1]).sin()[: value[0, 0, 1].numel()] + 1
+
+    ours, theirs = (
+        each.run_with_hooks(tokens, fwd_hooks=[(f"blocks.0.hook_{point}", disturb)])
+        for each in pair
+    )
+    assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    assert (ours - pair[0](tokens)).abs().max() > 1e-3
+
+
+def test_cached_gradients_are_autograds(model):
+    tokens = tokens_for(model)
+    _, cache = model.run_with_cache(tokens, incl_bwd=True)
+    stream = model(tokens, stop_at_layer=1)
+    loss = model(stream, return_type="loss", start_at_layer=1, tokens=tokens)
+    assert_close(cache["blocks.1.hook_resid_pre_grad"], torch.autograd.grad(loss, stream)[0])
