@@ -153,3 +153,11 @@ def test_the_default_mixer_is_never_written_and_others_are_checked():
         Architecture.parse({"mixer": "missing"})
     with pytest.raises(UserError, match="does not attend"):
         Architecture.parse({"mixer": "running-mean", "positions": "rotary"})
+
+
+def test_the_example_trains_and_evaluates_from_the_command_line(cli, monkeypatch):
+    monkeypatch.setattr("mechicl.plugins.LOADED", {})
+    plugin, keys = f"--plugin={EXAMPLE}", ["model=lstm", "model.width=32", "steps=4"]
+    cli("train", plugin, *(f"--set={key}" for key in keys), "--out=run", "--no-report")
+    assert mechicl.load("run").part("embed").out_features == 32
+    assert "run" in cli("eval", "run", plugin, "--suite=in-distribution", "--prompts=8")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from jaxtyping import Float, Shaped
@@ -16,7 +16,7 @@ from mechicl.model.lens import LensModule
 from mechicl.model.origin import Origin
 from mechicl.model.sites import BLOCK_HOOKS, LABEL_SCALE, Site
 from mechicl.tasks import Task
-from mechicl.tasks.layouts import Symbols, Tokens
+from mechicl.tasks.layouts import Interleaved, Symbols, Tokens
 
 Outputs: TypeAlias = Float[Tensor, "batch row y_dim"]
 ReturnType: TypeAlias = Literal["logits", "loss", "both"] | None
@@ -106,8 +106,9 @@ class Model(LensModule):
             wanted = "integer tokens of shape [batch, pos]"
             fits = tokens.ndim == 2 and not tokens.is_floating_point()
         else:
-            wanted = f"tokens of shape [batch, pos, {self.layout.width}]"
-            fits = tokens.ndim == 3 and tokens.shape[-1] == self.layout.width
+            width = cast(Interleaved, self.layout).width
+            wanted = f"tokens of shape [batch, pos, {width}]"
+            fits = tokens.ndim == 3 and tokens.shape[-1] == width
         if not fits:
             raise UserError(
                 f"Expected {wanted}, got {list(tokens.shape)}. model.to_tokens(xs, ys) makes them."

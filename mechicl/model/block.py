@@ -90,7 +90,7 @@ class Block(nn.Module):
         return sites
 
     def matrices(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        views = {}
+        views: dict[str, Callable[[Tensor], Tensor]] = {}
         if self.has_attention:
             views |= {f"attn.{name}": view for name, view in self.attn.matrices().items()}
         if self.has_mlp:

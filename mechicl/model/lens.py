@@ -122,7 +122,7 @@ class LensModule(HookedRootModule):
         self.setup()
         super().add_hook(*args, **options)
 
-    def run_with_cache(  # type: ignore[override]
+    def run_with_cache(
         self,
         *inputs: Any,
         remove_batch_dim: bool = False,

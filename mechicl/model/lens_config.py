@@ -1,13 +1,13 @@
 """A transformer's shape, as TransformerLens reads it."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 
 from mechicl.model.architecture import Architecture
 from mechicl.tasks import Task
-from mechicl.tasks.layouts import Symbols
+from mechicl.tasks.layouts import Interleaved, Symbols
 
 # For each of TransformerLens's switches, the hook points that it shows to filters and caches.
 SWITCHES = {
@@ -44,7 +44,7 @@ class LensConfig:
 
     @classmethod
     def of(cls, architecture: Architecture, task: Task) -> Self:
-        layout = task.layout
+        layout = cast(Interleaved | Symbols, task.layout)
         return cls(
             n_layers=architecture.layers,
             n_heads=architecture.heads,

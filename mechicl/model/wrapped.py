@@ -83,7 +83,7 @@ class Wrapped(Model):
     @cached_property
     def _kept_for_backward(self) -> int:
         """What one more prompt adds, which leaves out the weights."""
-        kept = []
+        kept: list[int] = []
 
         def count(tensor: Tensor) -> Tensor:
             kept[-1] += tensor.nbytes // 4
