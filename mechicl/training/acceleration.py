@@ -40,7 +40,8 @@ def accelerate(
     Each trainer's `acceleration` then names the speed-ups that it uses.
     """
     specs, device = [trainer.spec for trainer in trainers], trainers[0].model.device
-    step, used = None, []
+    step: PaddedStep | None = None
+    used: list[str] = []
     if device.type == "cuda" and not eager and steps_are_own_code(specs[0]):
         compiled = repays_compiling(specs[0], len(specs), specs[0].steps - trainers[0].step)
         step, used = _proven_step(specs, device, compiled)

@@ -19,17 +19,22 @@ class HeldSignals:
         self._hold()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self._let_through()
+        if error_type is None:
+            self._raise_received()
 
     def deliver(self) -> None:
         """Act on those received as usual. If the process lives on, later ones are held again."""
         if self.received:
             self._let_through()
-            received, self.received = self.received, []
-            for number in dict.fromkeys(received):
-                signal.raise_signal(number)
+            self._raise_received()
             self._hold()
+
+    def _raise_received(self) -> None:
+        received, self.received = self.received, []
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
 
     def _hold(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -74,8 +74,9 @@ class RunSpec(Value):
     @classmethod
     def _recipe_default(cls, value: Any, info: ValidationInfo) -> Any:
         # An invalid recipe, task or model is absent here, and has its own message.
-        key, earlier = str(info.field_name), {"recipe": "fast", "task": Task()} | info.data
-        default = _recipe_value(key, earlier["recipe"], earlier["task"], earlier.get("model"))
+        key, earlier = str(info.field_name), info.data
+        recipe, task = earlier.get("recipe", "fast"), earlier.get("task") or Task()
+        default = _recipe_value(key, recipe, task, earlier.get("model"))
         if value is None:
             return default
         if value == "none" and key in _NONE_MEANS:
