@@ -74,6 +74,20 @@ def test_the_gradient_is_that_of_the_tasks_own_loss(task, loss):
     assert_close(trainer.model.embed.W_E.grad, model.embed.W_E.grad)
 
 
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda _, predictions, ys: (predictions - ys).abs(), "one number for each point"),
+        (lambda _, predictions, ys: (predictions - ys).abs().mean(), "one number for each point"),
+        (lambda _, predictions, ys: (predictions - ys).abs().mean(-1) - 99, "never be below 0"),
+    ],
+)
+def test_a_loss_that_breaks_the_rules_is_refused(users_classes, monkeypatch, loss, message):
+    monkeypatch.setattr(users_classes["AbsoluteError"], "loss", loss)
+    with pytest.raises(UserError, match=message):
+        advance(Trainer(make_spec("lines", TINY | {"task": "outliers"}), CPU))
+
+
 def test_a_task_on_symbols_is_learnt(tmp_path):
     keys = {"task": "cycles", "task.symbols": 4, "steps": 150, "model.layers": 1, "batch_size": 16}
     last = mechicl.train("lines", tmp_path, TINY | keys).metric_rows()[-1]

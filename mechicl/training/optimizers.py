@@ -1,5 +1,6 @@
 """The optimisers that a spec can name."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, TypeAlias
 
@@ -60,6 +61,8 @@ class Muon(Optimizer):
         self, weights: dict[str, Tensor], views: Views, rate: Tensor, bf16: bool
     ) -> dict[str, Update]:
         matrices = {name: weight for name, weight in weights.items() if name in views}
+        if not matrices:
+            warnings.warn("The model has no hidden matrix, so Adam trains all of it.", stacklevel=1)
         others = {name: weight for name, weight in weights.items() if name not in views}
         dtype = torch.bfloat16 if bf16 else torch.float32
         muon = MuonUpdate(matrices, views, rate, self.momentum, dtype)

@@ -5,6 +5,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mechicl.errors import UserError
 from mechicl.hardware import full_precision, has_bf16_units
 from mechicl.model import Architecture, Model
 from mechicl.training.spec import RunSpec
@@ -58,14 +59,14 @@ class Step:
         for weight in self.weights.values():
             weight.grad = None
         predictions = self.objective.finish(self.predict(self.model.layout.to_tokens(xs, ys)))
-        losses = self.objective.loss(predictions, ys).mean(-2)
+        losses = self._by_position(predictions, ys)
         points = losses.shape[-1]
         weights = self._loss_weights(points)
         (losses * weights / weights.sum(-1, keepdim=True)).sum().backward()
         if self.spec.clip:
             self.clip()
 
-        trivial = self.objective.loss(self.objective.trivial(ys), ys).mean(-2)
+        trivial = self._by_position(self.objective.trivial(ys), ys)
         active = self.active[..., :points]
         measures = torch.stack([losses.detach(), trivial, active], dim=-2)
         self.totals[..., :points] += measures * active[..., None, :]
@@ -89,6 +90,15 @@ class Step:
 
     def clip(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.weights.values(), self.spec.clip, foreach=True)
+
+    def _by_position(self, predictions: Tensor, ys: Tensor) -> Float[Tensor, "*members point"]:
+        losses = self.objective.loss(predictions, ys)
+        if losses.shape != predictions.shape[:-1]:  # another shape might broadcast unnoticed
+            raise UserError(
+                f"{type(self.objective).__name__}.loss must give one number for each point, of "
+                f"shape {list(predictions.shape[:-1])}, and it gave {list(losses.shape)}."
+            )
+        return losses.mean(-2)
 
     def _loss_weights(self, points: int) -> Float[Tensor, "*members point"]:
         active = self.active[..., :points]
