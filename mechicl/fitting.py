@@ -121,11 +121,10 @@ def _start(
     record = run.record if run else new_record(spec, task_sample=task_sample)
     if parent:
         record |= _inheritance(parent)
-    trainer = Trainer(spec, device, record["first_batch"])
+    weights = parent.model().state_dict() if parent else None
+    trainer = Trainer(spec, device, record["first_batch"], weights)
     if run and record["files"]:
         trainer.restore(run.tensors(checkpoint_file(run.step)), run.step, run.metric_rows())
-    elif parent:
-        trainer.model.load_state_dict(parent.model().state_dict())
 
     set_up = environment(device, trainer.step, trainer.optimise.bf16)
     # A process that stopped before it saved a step had no part in the run.

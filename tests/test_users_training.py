@@ -209,3 +209,15 @@ def test_what_a_preset_or_recipe_cannot_apply_is_left_out():
 def test_init_is_refused_where_the_weights_come_from_a_parent(tiny_run, tmp_path):
     with pytest.raises(UserError, match="init has no effect"):
         mechicl.train("lines", tmp_path, TINY, init="gpt2", start_from=tiny_run.folder)
+
+
+def test_an_optimiser_is_built_on_the_parents_weights(tiny_run, tmp_path):
+    seen = []
+
+    class Copying(Optimizer):
+        def build(self, model, learning_rate):
+            seen.append(model.W_in.clone())
+            return torch.optim.SGD(model.parameters(), learning_rate)
+
+    mechicl.train("lines", tmp_path, TINY, steps=1, optimizer="copying", start_from=tiny_run.folder)
+    assert seen[0].equal(tiny_run.model().W_in)

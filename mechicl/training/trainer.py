@@ -47,12 +47,20 @@ def initial_model(spec: RunSpec) -> Model:
 
 
 class Trainer:
-    """`first_batch` is where in the seed's data stream step 0 reads."""
+    """`first_batch` is where in the seed's data stream step 0 reads. `weights` are a parent's."""
 
-    def __init__(self, spec: RunSpec, device: torch.device, first_batch: int = 0) -> None:
+    def __init__(
+        self,
+        spec: RunSpec,
+        device: torch.device,
+        first_batch: int = 0,
+        weights: dict[str, Tensor] | None = None,
+    ) -> None:
         require_training_memory(spec, device)
         self.spec = spec
         self.model = initial_model(spec).to(device)
+        if weights:  # before the optimiser is built, since it may copy them
+            self.model.load_state_dict(weights)
         self.batches = Batches(spec, device, first_batch)
         self.optimise = Step(self.model, spec)
         self.step = self.promotions = self.trained_points = 0
