@@ -221,3 +221,16 @@ def test_an_optimiser_is_built_on_the_parents_weights(tiny_run, tmp_path):
 
     mechicl.train("lines", tmp_path, TINY, steps=1, optimizer="copying", start_from=tiny_run.folder)
     assert seen[0].equal(tiny_run.model().W_in)
+
+
+def test_a_table_trains_and_resumes(cli, device):
+    rows = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)).tolist()
+    Path("data.csv").write_text("a,b,y\n" + "".join(f"{a},{b},{a - b}\n" for a, b in rows))
+    keys = {"task": "data.csv", "task.target": "y", "steps": 4, "model.layers": 1}
+    with pytest.raises(ZeroDivisionError):
+        mechicl.train(
+            "lines", "run", TINY | keys, device=device, callbacks=[lambda now: 1 / (3 - now.step)]
+        )
+    cli("train", *tiny_flags(**keys), "--out=run", f"--device={device}", "--no-report")
+    assert [each["from_step"] for each in Run("run").record["environments"]] == [0, 2]
+    assert Run("run").finished and Run("run").spec.task.dim == 2
