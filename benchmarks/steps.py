@@ -54,7 +54,8 @@ def _peer_step(preset: str, calls: int) -> float:
 
 def _rounds(rivals: list[Callable[[], float]], count: int) -> list[float]:
     """Each rival's median time. They take turns, so that a slow spell falls on all."""
-    return list(map(median, zip(*([each() for each in rivals] for _ in range(count)), strict=True)))
+    rounds = [[each() for each in rivals] for _ in range(count)]
+    return [median(times) for times in zip(*rounds, strict=True)]
 
 
 def steps(_: Path) -> Iterator[Row]:
@@ -77,7 +78,7 @@ def steps(_: Path) -> Iterator[Row]:
         note = f"float32 peer; {share:.0%} of the bf16 matmul rate, {limit / 1e12:.2f} TFLOP/s"
         yield Row(work, ours, plain, "10x" if ON_GPU else "2.5x", note)
         note = "bf16, compiled peer" if ON_GPU else "the peer given our allocator settings"
-        yield Row(work, ours, helped, "2x" * ON_GPU, note)
+        yield Row(work, ours, helped, "2x" if ON_GPU else "", note)
 
 
 def _run_in(pool: ProcessPoolExecutor, work: Callable[[], float]) -> float:
@@ -89,4 +90,6 @@ def stack(_: Path) -> Iterator[Row]:
     alone = per_call(_own_step(specs[:1]), 5)
     together = per_call(_own_step(specs), 2)
     work = f"{DEVICE.type} step of {len(specs)} stacked models"
-    yield Row(work, together, len(specs) * alone, "8x" * ON_GPU, "peer: our own, one at a time")
+    yield Row(
+        work, together, len(specs) * alone, "8x" if ON_GPU else "", "peer: our own, one at a time"
+    )

@@ -56,11 +56,9 @@ class Scheduler:
     def slots(self) -> list[str]:
         """The device of each worker."""
         device = str(pick_device(self.device))
-        devices = (
-            [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-            if device == "cuda"
-            else [device]
-        )
+        devices = [device]
+        if device == "cuda":
+            devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         count = self.workers or (torch.get_num_threads() if device == "cpu" else len(devices))
         return [devices[index % len(devices)] for index in range(count)]
 
@@ -106,13 +104,18 @@ class Scheduler:
                 stacks[stack_key(spec)][self.folder_of(spec)] = spec
         jobs = []
         for stack in stacks.values():
-            members, spec = list(stack.items()), next(iter(stack.values()))
-            numbers = spec.batch_size * spec.model.activations(spec.task)
-            size = max(1, min(STACK_MODELS, STACK_NUMBERS // numbers)) if self.on_gpu else 1
+            members = list(stack.items())
+            size = self._stack_size(members[0][1])
             for start in range(0, len(members), size):
                 dumps = {str(folder): each.dump() for folder, each in members[start : start + size]}
                 jobs.append(Job(tuple(dumps), partial(_train, dumps, self.eager), resumes=True))
         return self.run("Training", jobs)
+
+    def _stack_size(self, spec: RunSpec) -> int:
+        if not self.on_gpu:
+            return 1
+        numbers = spec.batch_size * spec.model.activations(spec.task)
+        return max(1, min(STACK_MODELS, STACK_NUMBERS // numbers))
 
     def run(self, title: str, jobs: Sequence[Job]) -> Failures:
         with Progress(title, len(jobs)) as progress:

@@ -78,7 +78,7 @@ class Slurm(Value):
             "cpus_per_task": self.cpus,
             "array_parallelism": self.at_once,
             "gpus_per_node": self.gpus or None,
-            "mem": self.memory_gb and f"{self.memory_gb}G",
+            "mem": f"{self.memory_gb}G" if self.memory_gb else None,
             "additional_parameters": further | {"requeue": True},
         }
 
@@ -107,7 +107,8 @@ def on_slurm(
         delay = 0.5
         while waiting := _in_queue(array):
             progress.update(len(jobs) - waiting)
-            time.sleep(delay := min(30.0, 1.1 * delay))
+            delay = min(30.0, 1.1 * delay)
+            time.sleep(delay)
     except KeyboardInterrupt:
         subprocess.run(["scancel", array], check=False)
         raise

@@ -221,8 +221,10 @@ class Run:
         except Damaged:  # a snapshot loads even so
             return 0
         # A log line gives what held since the line before.
-        covering = [row for row in rows if row["step"] >= step][:1] or rows[-1:]
-        return covering[0]["promotions"] if covering else 0
+        for row in rows:
+            if row["step"] >= step:
+                return row["promotions"]
+        return rows[-1]["promotions"] if rows else 0
 
 
 def open_run(folder: str | Path) -> Run:

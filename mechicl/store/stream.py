@@ -60,23 +60,35 @@ def _position(run: Run) -> int:
 
 
 def _redraw(run: Run, steps: Iterable[int], exact: bool) -> Iterator[tuple[Task, Prompts]]:
-    spec, rows, set_ups = run.spec, run.metric_rows(), run.record["environments"]
-    here = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    devices = [set_up["device"] if here[set_up["device"]] else None for set_up in set_ups]
-    if exact and not (devices and all(devices)):
-        reason = (
-            "drew its prompts on a kind of device that is absent" if devices else "was imported"
-        )
-        raise NotApplicable(f"{run.name} {reason}, so its training sequences cannot be redrawn.")
+    spec, rows = run.spec, run.metric_rows()
+    sources = _sources(run, exact)
     if spec.task.has_users_code and not run.has_labels_of(spec.task):
         raise NotApplicable(
             f"The code of {run.name}'s task has changed, so its sequences cannot be redrawn."
         )
-    starts, ends = [set_up["from_step"] for set_up in set_ups], [row["step"] for row in rows]
-    first = run.record["first_batch"]
-    sources = {name: Batches(spec, torch.device(name or "cpu"), first) for name in (*devices, None)}
+    first_steps, row_steps = list(sources), [row["step"] for row in rows]
     for step in steps:
-        promotions = rows[min(bisect_right(ends, step), len(rows) - 1)]["promotions"] if rows else 0
+        # A row of the log gives what held since the row before.
+        next_row = min(bisect_right(row_steps, step), len(rows) - 1)
+        promotions = rows[next_row]["promotions"] if rows else 0
         stage = spec.curriculum.stage(spec.task, step, spec.steps, promotions)
-        device = devices[bisect_right(starts, step) - 1] if devices else None
-        yield spec.task, sources[device].at(step, stage)
+        source = sources[first_steps[bisect_right(first_steps, step) - 1]]
+        yield spec.task, source.at(step, stage)
+
+
+def _sources(run: Run, exact: bool) -> dict[int, Batches]:
+    """The batches of each process that trained the run, by its first step."""
+    devices = {each["from_step"]: each["device"] for each in run.record["environments"]}
+    is_here = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    refusal = "so its training sequences cannot be redrawn."
+    if exact and not devices:
+        raise NotApplicable(f"{run.name} was imported, {refusal}")
+    if exact and not all(is_here[name] for name in devices.values()):
+        raise NotApplicable(
+            f"{run.name} drew its prompts on a kind of device that is absent, {refusal}"
+        )
+    first = run.record["first_batch"]
+    return {
+        step: Batches(run.spec, torch.device(name if is_here[name] else "cpu"), first)
+        for step, name in (devices or {0: "cpu"}).items()
+    }

@@ -138,5 +138,5 @@ def capture_step(step: PaddedStep) -> None:
 def one_line(error: Exception) -> str:
     # The compiler wraps the error that says what is missing.
     cause = getattr(error, "inner_exception", error)
-    first, *_ = [*str(cause).strip().splitlines(), "no message"]
+    first = str(cause).strip().partition("\n")[0] or "no message"
     return f"{type(cause).__name__}: {first[:200].rstrip('.')}."
