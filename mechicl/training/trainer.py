@@ -127,12 +127,12 @@ class Trainer:
         losses, trivial, counts = totals[:, totals[2] > 0]
         losses, trivial = losses / counts, trivial / counts
         if len(losses):
+            if losses.min() < 0:
+                raise UserError(f"The loss of {self.spec.task.name} must never be below 0.")
             loss = float(losses.mean())
             start = self.log[0]["loss"] if self.log else loss
             if not isfinite(loss) or loss > BLOW_UP * max(start, float(trivial.mean())):
                 raise Diverged(f"The loss diverged by step {self.step}: it reached {loss:.3g}.")
-            if losses.min() < 0:
-                raise UserError(f"The loss of {self.spec.task.name} must never be below 0.")
         return losses, trivial
 
     def state(self) -> dict[str, Tensor]:
