@@ -12,7 +12,7 @@ from mechicl.evaluation import Test, measure
 from mechicl.experiments.claims import Claim
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import SET_UP
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.store import Run
 from mechicl.training import RunSpec
 
@@ -26,7 +26,7 @@ _LATE = {"error": "late"} | {
 class Bench:
     """What a study works with: each named model's seeds, trained."""
 
-    models: Mapping[str, Sequence[Transformer]]
+    models: Mapping[str, Sequence[Model]]
     scale: Scale
     device: torch.device
 
@@ -35,7 +35,7 @@ class Bench:
         """The first model's, which is of whatever kind the experiment trains on."""
         return next(iter(self.models.values()))[0].task
 
-    def each(self, study: Callable[[Transformer], pd.DataFrame]) -> pd.DataFrame:
+    def each(self, study: Callable[[Model], pd.DataFrame]) -> pd.DataFrame:
         """`study` on every model, in one table that gains the columns `model` and `seed`.
 
         It also gains those that premises read: `training_error` (the run's last, relative to
@@ -58,7 +58,7 @@ class Bench:
         return results.by_length[["test", "k", *_LATE]].merge(late)
 
 
-def _set_up(model: Transformer) -> dict[str, float]:
+def _set_up(model: Model) -> dict[str, float]:
     error, steps = torch.nan, torch.nan
     if model.origin:
         error, steps = Run(model.origin.folder).metric_rows()[-1]["late_error"], model.origin.step

@@ -13,7 +13,7 @@ from mechicl.experiments.naim import tables
 from mechicl.experiments.premises import learnt
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import rows, span
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.report import dots
 from mechicl.training import RunSpec
 
@@ -40,7 +40,7 @@ def _compare_recipes(bench: Bench) -> pd.DataFrame:
     )
     rates["measure"] = "error rate at σ = " + rates["sigma"].astype(str)
 
-    def inside(model: Transformer) -> pd.DataFrame:
+    def inside(model: Model) -> pd.DataFrame:
         sides = probes.boundary(model, prompts=bench.scale.pick(4, 64, 64))
         found = [("B", *sides[["B", "B_low", "B_high"]].mean(skipna=False))]
         for name in ("soft-prefix-matching", "previous-token"):

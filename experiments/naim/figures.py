@@ -35,7 +35,7 @@ from mechicl.experiments.naim.models import (
 )
 from mechicl.experiments.premises import far_larger, learnt
 from mechicl.experiments.spans import Span, mean, rows, span
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.report import curves
 from mechicl.tasks import Distribution, Uniform
 
@@ -57,7 +57,7 @@ def _graphs(
     """Each line is a slope, an intercept, and its inputs if they are not those of training."""
 
     def graph(
-        trained: Transformer, slope: float, intercept: float, inputs: Distribution | None
+        trained: Model, slope: float, intercept: float, inputs: Distribution | None
     ) -> pd.DataFrame:
         task = trained.task.replace(inputs=inputs) if inputs else trained.task
         xs = task.prompts(bench.scale.pick(4, 128, 256, 256)).xs
@@ -134,7 +134,7 @@ def _lowest_ratio(table: pd.DataFrame) -> float:
 def _along_the_prompt(bench: Bench, slope: float, intercept: float, points: float) -> pd.DataFrame:
     """`points` is the prompt's length, relative to that of training."""
 
-    def misses(trained: Transformer) -> pd.DataFrame:
+    def misses(trained: Model) -> pd.DataFrame:
         xs = (
             trained.task.replace(points=int(points * trained.task.points))
             .prompts(bench.scale.prompts // 4)

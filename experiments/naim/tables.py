@@ -13,7 +13,7 @@ from mechicl.experiments.experiment import Bench, Experiment, over_seeds
 from mechicl.experiments.naim.models import DEVIATIONS, SIZES, model
 from mechicl.experiments.premises import far_larger, learnt
 from mechicl.experiments.spans import Span, mean, span
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.report import curves
 from mechicl.tasks.regression.naim import SIGMAS, TABLE_2, coefficient_shift
 
@@ -41,7 +41,7 @@ def by_sigma(bench: Bench, **protocol: bool) -> pd.DataFrame:
     summary = partial(evaluate, by_length=False, prompts=bench.scale.prompts)
     zero = summary("zero", fresh)
 
-    def measured(trained: Transformer) -> pd.DataFrame:
+    def measured(trained: Model) -> pd.DataFrame:
         found = summary(trained, fresh)
         rates = found[["sigma"]].assign(fresh_rate=found["error_rate"])
         for end in ("_low", "_high"):

@@ -17,7 +17,7 @@ from mechicl.evaluation.prompt_range import beyond_training
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.evaluation.scoring import predictions
 from mechicl.files import read_text
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Symbols, Table, Task
 from mechicl.tasks.task import MAX_POINTS
@@ -61,7 +61,7 @@ def predict_file(
         result = _predict_rows(opened, xs, ys, prompts)
     except UserError as error:
         raise UserError(f"{path}, from line {table.attrs['first_line']}: {error}") from None
-    if isinstance(opened, Transformer):
+    if isinstance(opened, Model):
         for finding in beyond_training(opened, table, prompts):
             warnings.warn(f"{path}: {finding}", stacklevel=1)
     if isinstance(task, Table):

@@ -7,7 +7,8 @@ import pandas as pd
 from jaxtyping import Float
 
 from mechicl.errors import UserError
-from mechicl.model import Transformer
+from mechicl.model import Model
+from mechicl.model.sites import LABEL_SCALE
 from mechicl.seeding import Stream
 from mechicl.tasks import Table
 
@@ -21,9 +22,7 @@ _STRAY_SHARE = 1e-3
 _TINY = 1e-2
 
 
-def beyond_training(
-    model: Transformer, table: pd.DataFrame, prompts: list[np.ndarray]
-) -> Iterator[str]:
+def beyond_training(model: Model, table: pd.DataFrame, prompts: list[np.ndarray]) -> Iterator[str]:
     """A sentence for each finding. `table` is from `parse_prompts`, and `prompts` are its rows."""
     if not model.origin:
         return
@@ -46,7 +45,7 @@ def beyond_training(
     if isinstance(task, Table):
         xs, ys = task.in_own_units(xs, ys)
     trained = [(inputs, xs)]
-    if not model.architecture.normalise_labels:
+    if not model.sites(LABEL_SCALE):
         trained.append((labels, ys))
     for names, seen in trained:
         finding = _outside(table[names], seen.flatten(0, 1).numpy())

@@ -14,7 +14,7 @@ from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.predictors import Predictors, about, estimator, open_all, reference_task
 from mechicl.evaluation.suites import PROFILE, build_tests
 from mechicl.evaluation.tables import tables_of
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.progress import Progress
 from mechicl.tasks import SquaredError, Task, Test
 from mechicl.tasks.catalog import task_fields
@@ -129,7 +129,7 @@ def _require_fit(panels: Sequence[Mapping[str, Any]], tests: Sequence[Test]) -> 
     tried = set()
     for predictors, test in zip(panels, tests, strict=True):
         for name, predictor in predictors.items():
-            if isinstance(predictor, Transformer):
+            if isinstance(predictor, Model):
                 predictor.require_room(test.task.points)
             # A predictor may take another route for each shape of prompt, and for queries.
             route = (name, test.task.layout, test.task.has_own_queries)
@@ -151,7 +151,7 @@ def _distinct(
 
 def _tidy(tables: list[pd.DataFrame], predictors: Mapping[str, Any]) -> pd.DataFrame:
     table = pd.concat(tables, ignore_index=True)
-    origins = {name: p.origin for name, p in predictors.items() if isinstance(p, Transformer)}
+    origins = {name: p.origin for name, p in predictors.items() if isinstance(p, Model)}
     # One name for each seed, so that a run given twice does not count as two.
     distinct = {(origin.family, origin.seed): name for name, origin in origins.items() if origin}
     families = {name: family for (family, _), name in distinct.items()}

@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from mechicl.files import write_atomically
 from mechicl.language import LanguageModel
-from mechicl.model import Origin, Transformer
+from mechicl.model import Model, Origin
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
@@ -73,7 +73,7 @@ def provenance(predictors: Iterable[object]) -> dict[str, dict[str, Any]]:
     """For a page's foot: where each model is from, what was done to it, and how it was trained."""
     footer = {}
     for model in predictors:
-        if isinstance(model, Transformer) and (origin := model.origin):
+        if isinstance(model, Model) and (origin := model.origin):
             footer[model.name] = _source(origin) | _training(Run(origin.folder))
         elif isinstance(model, LanguageModel):
             footer[model.name] = {"precision": model.precision}

@@ -10,14 +10,14 @@ from torch import Tensor
 from mechicl.evaluation import Results, measure
 from mechicl.evaluation.curve import prediction_curve
 from mechicl.evaluation.suites import build_tests
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section
 from mechicl.report.results import PUBLISHED, results_page
 from mechicl.store import Run
 
 
-def closing_tests(run: Run, model: Transformer) -> Results:
+def closing_tests(run: Run, model: Model) -> Results:
     """A paper's own test and published row where the task has one, or else every suite."""
     suite = model.task.paper_suite()
     if not suite or build_tests([suite], model.task)[0].task.points > model.max_points:
@@ -34,7 +34,7 @@ def closing_tests(run: Run, model: Transformer) -> Results:
     return replace(results, summary=pd.concat([results.summary, theirs], ignore_index=True))
 
 
-def training_page(run: Run, model: Transformer, results: Results) -> Page:
+def training_page(run: Run, model: Model, results: Results) -> Page:
     page, objective = results_page(results), model.task.objective
     names = {
         "loss": f"mean {objective.name}",
@@ -54,7 +54,7 @@ def training_page(run: Run, model: Transformer, results: Results) -> Page:
     return replace(page, title=f"Training report: {run.name}", sections=sections)
 
 
-def _picture(model: Transformer, name: str, function: Callable[[Tensor], Tensor]) -> Section:
+def _picture(model: Model, name: str, function: Callable[[Tensor], Tensor]) -> Section:
     xs, grid = model.task.prompts(1).xs, torch.linspace(-3, 3, 121)
     series = {model.name: prediction_curve(model, xs, function(xs), grid)[0], name: function(grid)}
     table = pd.concat(pd.DataFrame({"x": grid, "y": y, "curve": key}) for key, y in series.items())

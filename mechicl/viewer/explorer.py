@@ -14,7 +14,7 @@ from mechicl.errors import UserError
 from mechicl.hooks import MODES
 from mechicl.report.page import provenance
 from mechicl.store import open_run
-from mechicl.tasks import Task
+from mechicl.tasks import Regression
 from mechicl.viewer.scenes import CAPTION
 from mechicl.viewer.session import TRAINED, Choice, Session, Shift, fitting_tasks
 from mechicl.viewer.shown import MAX_POINTS_SHOWN, Shown, as_table
@@ -35,7 +35,7 @@ _SHOW_SCENE = """(scene, id) => {
 }"""
 
 
-def _controls(task: Task, seed: int) -> html.Div:
+def _controls(task: Regression, seed: int) -> html.Div:
     def menu(name: str, options: Sequence[str], value: str, width: str) -> dcc.Dropdown:
         return dcc.Dropdown(
             list(options), value, id=name, clearable=False, searchable=False, style={"width": width}
@@ -55,15 +55,13 @@ def _controls(task: Task, seed: int) -> html.Div:
         "Seed": number("seed", seed, 1),
         "Ablate with": menu("mode", MODES, "mean", "8rem"),
     }
-    unused = (
-        "Coefficient scale σ"
-        if task.function.kind == "word-index"
-        else None
-        if task.has_word_labels
-        else "Label shift"
-    )
+    unused = set()
+    if task.widened(2).draws_like(task):
+        unused.add("Coefficient scale σ")
+    if not task.has_word_labels:
+        unused.add("Label shift")
     cells = [
-        html.Div([name, control], style={"display": "none"} if name == unused else None)
+        html.Div([name, control], style={"display": "none"} if name in unused else None)
         for name, control in controls.items()
     ]
     return html.Div(cells, className="controls")
@@ -107,7 +105,7 @@ def _panel(name: str, session: Session) -> html.Div:
     )
 
 
-def _connect(app: Dash, sessions: dict[str, Session], trained: Task) -> None:
+def _connect(app: Dash, sessions: dict[str, Session], trained: Regression) -> None:
     # One callback for the whole page, so that any change costs one round trip.
     @app.callback(
         output={
@@ -173,7 +171,7 @@ def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu", see
     if len({(run.spec.task.dim, run.spec.task.y_dim) for run in opened}) > 1:
         raise UserError("Runs side by side must have inputs and labels of the same dimensions.")
     sessions = {f"run{index}": Session(run, device) for index, run in enumerate(opened)}
-    task = opened[0].spec.task
+    task = sessions["run0"].task
     assets = Path(report.__file__).parent / "assets"
     app = Dash(__name__, title="mechicl", update_title="", assets_folder=str(assets))
     # A page elsewhere could otherwise reach this server by pointing its own name at 127.0.0.1.

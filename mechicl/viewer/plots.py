@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mechicl.estimators import LeastSquares
+from mechicl.evaluation.curve import prediction_curve
 from mechicl.predictor import Predictor
 from mechicl.report.figures import COLOURS, LOG_FLOOR, TEMPLATE
 from mechicl.viewer.shown import Shown
@@ -32,13 +33,9 @@ def plane(
     x, y = shown.xs[0, :, 0], shown.ys[0, :, 0].nan_to_num(0.0)
     margin = 0.1 * float(x.max() - x.min()) or 1.0
     grid = torch.linspace(float(x.min()) - margin, float(x.max()) + margin, _GRID)
-    xs, ys = (values[None, : k + 1, None].repeat(_GRID, 1, 1) for values in (x, y))
-    xs[:, -1, 0] = grid
-    lines = {
-        "model": predictor.predict(xs, ys),
-        "least-squares line": LeastSquares(intercept=True).predict(xs, ys),
-    }
-    curves = {name: values[:, -1, 0] for name, values in lines.items()}
+    xs, ys = (values[None, : k + 1, None] for values in (x, y))
+    lines = {"model": predictor, "least-squares line": LeastSquares(intercept=True)}
+    curves = {name: prediction_curve(each, xs, ys, grid)[0] for name, each in lines.items()}
     if shown.truth:
         curves["true function"] = shown.truth(grid[None, :, None])[0]
     traces: list[dict[str, Any]] = [

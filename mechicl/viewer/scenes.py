@@ -1,5 +1,6 @@
 """The attention on one prompt, packed for the browser (see assets/heads.js)."""
 
+import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +12,16 @@ from torch import Tensor
 
 from mechicl.hooks import head_site, hooked, measurement
 from mechicl.language import LanguageModel
-from mechicl.model import Transformer
-from mechicl.model.tokens import interleave, token_names
+from mechicl.model import Model
 from mechicl.predictor import Inputs, Labels
+from mechicl.tasks import Symbols
 
 CAPTION = (
     "Each row is a query, and each column a key that it attends to. Darker is more attention, on a "
     "square-root scale, and grey keys lie in the query's future. Click a head to open it. "
     "Scores to sort by are taken in distribution, whatever the prompt."
 )
+_PATTERN = r"blocks\.\d+\.attn\.hook_pattern"
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
@@ -61,10 +63,10 @@ class Scene:
 
 
 @measurement
-def _patterns(model: Transformer | LanguageModel, tokens: Tensor) -> Tensor:
-    names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
+def _patterns(model: Model | LanguageModel, tokens: Tensor) -> Tensor:
+    names = [name for name in model.hook_dict if re.fullmatch(_PATTERN, name)]
     found: list[Tensor] = []
-    with hooked(model, {name: found.append for name in names if name in model.hook_dict}):
+    with hooked(model, dict.fromkeys(names, found.append)):
         model(tokens)
     length = tokens.shape[1]
     return torch.cat([each.float().cpu() for each in found] or [torch.zeros(0, 0, length, length)])
@@ -74,14 +76,18 @@ def _value(numbers: Sequence[float]) -> str:
     return f"{numbers[0]:.2f}" if len(numbers) == 1 else f"({numbers[0]:.2f}, …)"
 
 
-def prompt_scene(model: Transformer, xs: Inputs, ys: Labels) -> Scene:
+def prompt_scene(model: Model, xs: Inputs, ys: Labels) -> Scene:
     """The first prompt of the batch."""
     xs, ys = torch.as_tensor(xs)[:1], torch.as_tensor(ys)[:1]
     patterns = _patterns(model, model.to_tokens(xs, ys))
+    names = [name.translate(_SUBSCRIPTS) for name in model.layout.token_names(xs.shape[1])]
+    if isinstance(model.layout, Symbols):
+        return Scene(
+            patterns, [f"{name} = {x}" for name, x in zip(names, xs[0].tolist(), strict=True)]
+        )
     values = [value for pair in zip(xs[0].tolist(), ys[0].tolist(), strict=True) for value in pair]
-    names = (name.translate(_SUBSCRIPTS) for name in token_names(xs.shape[1]))
     tokens = [f"{name} = {_value(value)}" for name, value in zip(names, values, strict=True)]
-    return Scene(patterns, tokens, interleave(xs, xs)[0, :, 0].tolist())
+    return Scene(patterns, tokens, xs[0, :, 0].repeat_interleave(2).tolist())
 
 
 def token_scene(model: LanguageModel, tokens: list[int]) -> Scene:

@@ -15,16 +15,22 @@ from mechicl.hooks import (
     Intervention,
     Mode,
     all_sites,
-    hooked,
     intervened,
     measurement,
     parse_sites,
 )
-from mechicl.model.tokens import X_TOKENS, Y_TOKENS, token_count
 from mechicl.probes.behaviour.boundary import boundary_values
 from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.store import Run
-from mechicl.tasks import TASKS, Scaled, Task, WordLabels, named_task
+from mechicl.tasks import (
+    TASKS,
+    Regression,
+    Scaled,
+    WordLabels,
+    as_regression,
+    later_half,
+    named_task,
+)
 from mechicl.values import Value
 from mechicl.viewer import plots
 from mechicl.viewer.pages import head_scores
@@ -46,7 +52,7 @@ class Shift(Value):
     points: PositiveInt
     seed: NonNegativeInt = 0
 
-    def applied_to(self, task: Task) -> Task:
+    def applied_to(self, task: Regression) -> Regression:
         if self.task != TRAINED:
             task = named_task(self.task, dim=task.dim)
         labels = task.labels
@@ -69,7 +75,7 @@ class Choice(Value):
     ablated: tuple[str, ...] = ()
 
 
-def fitting_tasks(task: Task) -> list[str]:
+def fitting_tasks(task: Regression) -> list[str]:
     others = {name: named_task(name, dim=task.dim) for name in TASKS}
     shape = (task.dim, task.has_word_labels)
     return [TRAINED, *(name for name, t in others.items() if (t.dim, t.has_word_labels) == shape)]
@@ -80,6 +86,7 @@ class Session:
 
     def __init__(self, run: Run, device: torch.device | str = "cpu") -> None:
         self.run, self.lock = run, threading.Lock()
+        self.task = as_regression(run.spec.task, "The explorer")
         if not run.snapshots:
             raise UserError(f"{run.name} has no snapshot yet.")
         self.ablator = lru_cache(maxsize=4)(lambda step: Ablator(run.model(step, device)))
@@ -87,7 +94,7 @@ class Session:
             lambda step, name: head_scores(self.ablator(step).model, [name])
         )
         self.model = self.ablator(run.snapshots[-1]).model
-        self.is_planar = run.spec.task.dim == 1 and not run.spec.task.has_word_labels
+        self.is_planar = self.task.dim == 1 and not self.task.has_word_labels
         try:
             self.bounds = boundary_values(self.model) if self.is_planar else []
         except NotApplicable:
@@ -102,16 +109,10 @@ class Session:
             ablator, xs, ys = self.ablator(step), shown.xs, shown.ys.nan_to_num(0.0)
             model, points = ablator.model, xs.shape[1]
             predictor = intervened(ablator, Intervention(parse_sites(model, choice.ablated), mode))
-            with hooked(
-                model, next(ablator.edits([predictor.intervention], model.to_tokens(xs, ys)))
-            ):
-                scene = prompt_scene(model, xs, ys)
-            x_tokens = range(token_count(points))[X_TOKENS]
-            k = (
-                points - 1
-                if choice.query is None
-                else min(points - 1, max(i for i, t in enumerate(x_tokens) if t <= choice.query))
-            )
+            scene, layout = prompt_scene(predictor, xs, ys), model.layout
+            x_tokens, k = range(layout.token_count(points))[layout.queries], points - 1
+            if choice.query is not None:
+                k = min(k, layout.point_count(choice.query + 1) - 1)
             packed = scene.packed(
                 self.score(step, choice.sort) if choice.sort in HEAD_SCORES else {}
             )
@@ -125,7 +126,7 @@ class Session:
                 attention = torch.zeros(points)
                 if scene.names:
                     row = scene.patterns.flatten(0, 1)[choice.head, x_tokens[k]]
-                    attention = row[X_TOKENS] + row[Y_TOKENS]
+                    attention = row[layout.queries] + row[layout.labels]
                 plot = plots.plane(
                     shown, predictor, k, attention, float(predicted[0, k, 0]), self.bounds
                 )
@@ -133,11 +134,10 @@ class Session:
                 plot = plots.by_length(errors)
 
         def numbers(values: Tensor) -> str:
-            return ", ".join(f"{value:.3f}" for value in values[:3].tolist()) + ", …" * (
-                len(values) > 3
-            )
+            first = ", ".join(f"{value:.3f}" for value in values[:3].tolist())
+            return f"{first}, …" if len(values) > 3 else first
 
-        error = float(errors[points // 2 :].nanmean())
+        error = float(errors[later_half(points)].nanmean())
         result = (
             f"Step {step}, point {k}: prediction {numbers(predicted[0, k])}; "
             f"label {numbers(shown.ys[0, k])}."

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechicl.errors import UserError
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.predictor import Inputs, Labels
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks import Prompts, Regression
 
 MAX_POINTS_SHOWN = 256
 
@@ -39,7 +39,7 @@ class Shown:
     error_scale: float
 
     @classmethod
-    def read(cls, table: str, task: Task, drawn: Prompts) -> "Shown":
+    def read(cls, table: str, task: Regression, drawn: Prompts) -> "Shown":
         xs, ys = (values[None].float() for values in points_of(parse_prompts(table, "The table")))
         if ys[:, :-1].isnan().any():
             raise UserError("Only the last row of the table may have an empty label.")
