@@ -12,7 +12,7 @@ from mechicl.evaluation import Test, measure
 from mechicl.experiments.claims import Claim
 from mechicl.experiments.scales import Scale
 from mechicl.experiments.spans import SET_UP
-from mechicl.model import Model
+from mechicl.model import Architecture, Model
 from mechicl.store import Run
 from mechicl.training import RunSpec
 
@@ -62,7 +62,12 @@ def _set_up(model: Model) -> dict[str, float]:
     error, steps = torch.nan, torch.nan
     if model.origin:
         error, steps = Run(model.origin.folder).metric_rows()[-1]["late_error"], model.origin.step
-    facts = (error, steps, model.task.dim, model.task.points, model.architecture.block_weights())
+    shape = model.blueprint
+    # The papers' sizes leave out the read-in and the table of positions.
+    size = (
+        shape.block_weights() if isinstance(shape, Architecture) else shape.weight_count(model.task)
+    )
+    facts = (error, steps, model.task.dim, model.task.points, size)
     return dict(zip(SET_UP, facts, strict=True))
 
 

@@ -53,6 +53,7 @@ def import_checkpoint(
     try:
         tensors, step = _read_weights(source, step)
         spec = spec_of(config, max(1, step), settings or {})
+        assert isinstance(spec.model, Architecture)  # only the task can be set
         weights = convert_weights(
             tensors, spec.model, as_regression(spec.task, "An imported model").has_word_labels
         )
