@@ -23,6 +23,8 @@ USUAL = "the fast recipe"
 # Each is one step from the fast recipe towards the papers', as spec keys.
 CHANGES: dict[str, dict[str, Any]] = {
     "Adam, at its own rate": {"recipe": "adam"},
+    "GPT-2's initial weights": {"init": "gpt2"},
+    "uniform loss weights": {"loss_weights": "uniform"},
 }
 # These take too long for a laptop.
 COSTLY_CHANGES: dict[str, dict[str, Any]] = {
