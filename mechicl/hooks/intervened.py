@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from operator import index
 from typing import Any
 
@@ -34,8 +35,17 @@ class Intervened(Model):
         Model.__init__(self, source.blueprint, source.task)
         self.ablator, self.intervention = ablator, intervention
         self._modules, self._sites, self.training = source._modules, source._sites, source.training
-        self._points: dict[str, HookPoint] = {}
+        self._points: dict[str, HookPoint] = {}  # made when first asked for
+
+    @cached_property
+    def all_hook_points(self) -> dict[str, HookPoint]:  # type: ignore[override]
         self.setup()
+        return self.all_hook_points
+
+    @cached_property
+    def mod_dict(self) -> dict[str, nn.Module]:  # type: ignore[override]
+        self.setup()
+        return self.mod_dict
 
     @property
     def source(self) -> Model:
@@ -74,6 +84,7 @@ class Intervened(Model):
             return part
         if name not in self._points:
             self._points[name] = HookPoint()
+            self._points[name].name = name
         return self._points[name]
 
     def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
@@ -83,7 +94,7 @@ class Intervened(Model):
     def batches(self, tokens: Tokens) -> Iterator[slice]:
         value = self.intervention.value
         by_prompt = isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(tokens)
-        if by_prompt or self.has_callers_hooks:
+        if by_prompt or self._own_hooks():
             return iter([slice(None)])
         return self.source.batches(tokens)
 

@@ -75,8 +75,10 @@ class Replay:
         starts = {layer: f"blocks.{layer}.hook_resid_pre" for layer in layers if layer}
         self._streams: dict[int, Tensor] = {}
         if starts and isinstance(model, Transformer) and not model.is_hooked:
-            _, cache = record(model, tokens, starts.values(), stop_at_layer=max(starts) + 1)
-            self._streams = {layer: cache[name] for layer, name in starts.items()}
+            last = max(starts)
+            del starts[last]
+            stream, cache = record(model, tokens, starts.values(), stop_at_layer=last)
+            self._streams = {layer: cache[name] for layer, name in starts.items()} | {last: stream}
 
     def predict(self, layer: int, edits: Mapping[str, Edit]) -> Outputs:
         return self.model.task.objective.finish(self.outputs(layer, edits))

@@ -46,7 +46,7 @@ class Model(LensModule):
     @full_precision()
     def predict(self, xs: Any, ys: Any) -> Float[Tensor, "batch point y_dim"]:
         xs, ys = self.layout.checked(xs, ys)
-        tokens = self.to_tokens(xs, ys)
+        tokens = self._on_device(self.layout.to_tokens(xs, ys))
         return self.finished(torch.cat([self.outputs(tokens[b]) for b in self.batches(tokens)]), ys)
 
     def finished(self, outputs: Tensor, ys: Shaped[Tensor, "batch point ..."]) -> Tensor:
@@ -55,8 +55,11 @@ class Model(LensModule):
         return predictions.to(ys if ys.is_floating_point() else ys.device)
 
     def to_tokens(self, xs: Any, ys: Any) -> Tokens:
-        tokens = self.layout.to_tokens(*self.layout.checked(xs, ys))
-        return tokens.to(self.device, self.dtype if tokens.is_floating_point() else None)
+        return self._on_device(self.layout.to_tokens(*self.layout.checked(xs, ys)))
+
+    def _on_device(self, tokens: Tokens) -> Tokens:
+        weight = next(self.parameters())
+        return tokens.to(weight if tokens.is_floating_point() else weight.device)
 
     def batches(self, tokens: Tokens) -> Iterator[slice]:
         """Row ranges that bound a pass's memory."""
