@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -109,10 +108,8 @@ def _start(
     if task_sample != spec.task.fingerprint():
         raise UserError("The task must draw only from the generator that it is given.")
     if spec.model.has_users_code:
-        # A model that reads its labels would train to a loss near 0. The namespace is because
-        # mechicl's own classes, such as the wrapper of a user's module, are taken on trust.
-        predictor = SimpleNamespace(predict=initial_model(spec).predict)
-        require_causal(spec.model.name, predictor, spec.task)
+        # A model that reads its labels would train to a loss near 0.
+        require_causal(spec.model.name, initial_model(spec), spec.task)
     parent = None if run and run.record["files"] else parent_run(spec)
 
     claims.enter_context(sole_writer(folder))

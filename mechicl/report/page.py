@@ -18,7 +18,6 @@ from mechicl.model import Model, Origin
 from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.tasks import Task
-from mechicl.training import RECIPES
 
 TEMPLATES = Environment(
     loader=PackageLoader("mechicl.report", "assets"), autoescape=True, trim_blocks=True
@@ -93,6 +92,5 @@ def _source(origin: Origin) -> dict[str, str]:
 
 def _training(run: Run) -> dict[str, Any]:
     facts = {key: value for key, value in run.spec.settings().items() if value is not None}
-    facts["recipe"] += f" ({RECIPES[run.spec.recipe].summary})"
     set_up = run.record["environments"][-1:] or [{"imported": "yes"}]
     return facts | {key: value for key, value in set_up[0].items() if key != "from_step"}
