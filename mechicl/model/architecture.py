@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_a
 
 from pydantic import (
     Field,
-    SerializerFunctionWrapHandler,
     field_validator,
     model_serializer,
     model_validator,
@@ -49,12 +48,12 @@ class Architecture(Blueprint):
         return name
 
     @model_serializer(mode="wrap")
-    def _with_kind(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _with_kind(self, handler: Any) -> dict[str, Any]:
         # Sweep folders are named by a hash of the fields, so the default mixer must add none.
-        fields = handler(self)
+        fields = super()._with_kind(handler)
         if self.mixer == "attention":
             fields.pop("mixer", None)
-        return fields | ({} if self.kind == self.default_kind else {"kind": self.kind})
+        return fields
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:

@@ -113,7 +113,7 @@ class Transformer(Model):
         return self._returned(self._read_out(residual, scale), tokens, return_type, loss_per_token)
 
     def _read_in(
-        self, tokens: Tokens, queries: Tokens | None = None, places: Places | None = None
+        self, tokens: Tokens, queries: Inputs | None = None, places: Places | None = None
     ) -> tuple[Residual, Tensor | None]:
         """The stream that enters the first block, and the labels' scale if it is taken out."""
         self._check_tokens(tokens)
@@ -192,7 +192,7 @@ class Transformer(Model):
         outputs = [self._outputs_at(tokens[b], asked[b]) for b in self.batches(tokens)]
         return self.finished(torch.cat(outputs), ys)
 
-    def _outputs_at(self, tokens: Tokens, queries: Tokens) -> Outputs:
+    def _outputs_at(self, tokens: Tokens, queries: Inputs) -> Outputs:
         """The queries join as further tokens, each at the position of the x that it stands for."""
         places = torch.arange(tokens.shape[1], device=tokens.device)
         places = torch.cat([places, places[self.layout.queries]])
