@@ -60,6 +60,25 @@ def test_its_sites_come_from_its_hook_points(lstm):
         ablate(model, "L0H0")
 
 
+def test_a_hook_point_that_is_not_by_prompt_and_position_is_no_site():
+    class Turned(nn.Linear):
+        def __init__(self, name):
+            super().__init__(3, 1)
+            self.blocks = nn.ModuleList([nn.ModuleDict({name: HookPoint()})])
+            self.hook_unused = HookPoint()
+
+        def forward(self, tokens):
+            (point,) = self.blocks[0].values()
+            return super().forward(point(tokens.transpose(0, 1)).transpose(0, 1))
+
+    with pytest.raises(UserError, match=r"must be shaped \[batch, pos, width\]"):
+        blueprint_of(Turned("hook_resid_post")).make(TASK)
+    model = blueprint_of(Turned("hook_state")).make(TASK)
+    for name in model.hook_dict:
+        with pytest.raises(UserError, match="is no site"):
+            intervene(model, name, add=1, tokens="x")
+
+
 def test_muon_gets_its_hidden_matrices(lstm):
     names = [name.removeprefix("module.blocks.") for name in lstm.make(TASK).matrices()]
     assert names == [f"{n}.lstm.weight_{kind}_l0" for n in (0, 1) for kind in ("ih", "hh")]
@@ -82,7 +101,7 @@ def test_it_takes_symbols():
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.Linear(3, 2), r"here \[2, 14, 1\], and it returned \[2, 14, 2\]"),
+        (nn.Linear(3, 2), r"here \[3, 14, 1\], and it returned \[3, 14, 2\]"),
         (nn.LSTM(3, 1), "it returned a tuple"),
         (nn.Identity(), "a module with weights"),
     ],

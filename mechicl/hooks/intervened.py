@@ -35,6 +35,7 @@ class Intervened(Model):
         Model.__init__(self, source.blueprint, source.task)
         self.ablator, self.intervention = ablator, intervention
         self._modules, self._sites, self.training = source._modules, source._sites, source.training
+        self.unplaced = source.unplaced
         self._points: dict[str, HookPoint] = {}  # made when first asked for
 
     @cached_property

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechicl.errors import UserError, look_up
 from mechicl.hooks.recording import Edit
-from mechicl.model.sites import Site
+from mechicl.model.sites import Site, is_pattern
 from mechicl.tasks.layouts import Layout, Symbols, TokenKind
 
 Mode: TypeAlias = Literal["zero", "mean", "resample"]
@@ -44,11 +44,6 @@ class Intervention:
         tokens = ",".join(map(str, self.tokens)) if isinstance(self.tokens, tuple) else self.tokens
         where = "" if tokens == "all" else f" at {tokens}"
         return f"{'+'.join(map(str, self.sites)) or 'nothing'} ({self.mode}{where})"
-
-
-def is_pattern(hook: str) -> bool:
-    """Whether its activation is [batch, head, query, key]. All others start with [batch, pos]."""
-    return hook.endswith(("hook_pattern", "hook_attn_scores"))
 
 
 def edits_for(

@@ -8,11 +8,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechicl.errors import NotApplicable
-from mechicl.hooks.interventions import is_pattern
 from mechicl.hooks.recording import measurement, record
 from mechicl.model import Model
 from mechicl.model.edits import digest
+from mechicl.model.sites import is_pattern
 from mechicl.seeding import Stream
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.layouts import Tokens
@@ -73,7 +72,7 @@ class Reference:
     def _take_means(self, names: set[str], prompts: Tokens) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for rows in self.model.batches(prompts):
-            for name, values in self._record(prompts[rows], names).items():
+            for name, values in record(self.model, prompts[rows], names)[1].items():
                 totals[name] = totals.get(name, 0) + values.sum(0, keepdim=True)
         return {name: total / len(prompts) for name, total in totals.items()}
 
@@ -89,24 +88,14 @@ class Reference:
         counts = (1, 2) if tokens.is_floating_point() else (1, 2, 4, 8)
         *early, last = (count for count in counts if count <= tokens.shape[1])
         picks = _running_hash(tokens[:, :last]) % len(prompts)
-        donors, stop = self._record(prompts[picks[:, -1]], names), last - 1
+        donors, stop = record(self.model, prompts[picks[:, -1]], names)[1], last - 1
         for count in reversed(early):
             # A user's hooks expect prompts of the full length.
             start = prompts[picks[:, count - 1], : None if self.model.is_hooked else stop]
-            for name, values in self._record(start, names).items():
+            for name, values in record(self.model, start, names)[1].items():
                 donors[name][_first(stop, name)] = values[_first(stop, name)]
             stop = count - 1
         return donors
-
-    def _record(self, prompts: Tokens, names: set[str]) -> dict[str, Tensor]:
-        _, cache = record(self.model, prompts, names)
-        for name, values in cache.items():
-            if (len(values), values.shape[2 if is_pattern(name) else 1]) != prompts.shape[:2]:
-                raise NotApplicable(
-                    f"Means and donors are taken by position, and {name} is not shaped [batch, "
-                    f"pos, ...]: it is {list(values.shape)}."
-                )
-        return cache
 
 
 def _first(tokens: int, hook: str) -> tuple[Any, ...]:

@@ -61,5 +61,10 @@ def _hook_site(model: Model, name: str) -> Site:
             f"Unknown site {name!r}.{hint} Sites look like L1H2, L1.attn, L1.mlp and L1.resid, or "
             "name a hook point in model.hook_dict."
         )
+    if name in model.unplaced:
+        raise UserError(
+            f"{name} is no site of {model.name}: a pass must give it a tensor of shape [batch, "
+            "pos, ...]. A hook can still edit it."
+        )
     block = _IN_BLOCK.match(name)
     return Site(int(block[1]) if block else 0, name)

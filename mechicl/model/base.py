@@ -37,6 +37,8 @@ class Model(LensModule):
         self._origin: Origin | None = None
         self._loaded_digest = 0
         self._sites: list[Site] = []
+        # Hook points that no pass reaches with an activation for each prompt and position.
+        self.unplaced: set[str] = set()
 
     def outputs(self, tokens: Tokens) -> Outputs:
         """The raw read-out at the layout's queries, with gradients."""

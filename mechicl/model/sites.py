@@ -36,3 +36,8 @@ class Site:
         if self.part in BLOCK_HOOKS:
             return f"blocks.{self.layer}.{BLOCK_HOOKS[self.part]}"
         return OUTPUT_SCALE if self.part == LABEL_SCALE else self.part
+
+
+def is_pattern(hook: str) -> bool:
+    """Whether its activation is [batch, head, query, key]. All others start with [batch, pos]."""
+    return hook.endswith(("hook_pattern", "hook_attn_scores"))

@@ -14,7 +14,7 @@ from mechicl.model.base import MatrixView, Model, ReturnType
 from mechicl.model.blueprint import Blueprint
 from mechicl.model.edits import mark_as_own
 from mechicl.model.matrices import hidden_matrices
-from mechicl.model.sites import BLOCK_HOOKS, Site
+from mechicl.model.sites import BLOCK_HOOKS, Site, is_pattern
 from mechicl.tasks import Task
 from mechicl.tasks.layouts import Tokens
 
@@ -100,20 +100,33 @@ class Wrapped(Model):
 
     @torch.no_grad()
     def _find_sites(self) -> list[Site]:
-        """One pass, which also checks the output. A hook point that it misses is no site."""
-        shapes: dict[str, torch.Size] = {}
+        """One pass, which also checks the shapes. A hook point that it misses is no site."""
+        tokens, shapes = _example(self, 3), {}
 
-        def note(activation: Tensor, hook: Any) -> None:
-            shapes[hook.name] = activation.shape
+        def note(activation: Any, hook: Any) -> None:
+            shapes[hook.name] = list(activation.shape) if isinstance(activation, Tensor) else []
 
-        self.run_with_hooks(_example(self, 2), fwd_hooks=[(_IN_BLOCK.fullmatch, note)])
+        self.run_with_hooks(tokens, fwd_hooks=[(name, note) for name in self.hook_dict])
+        self.unplaced = set(self.hook_dict)
         kinds, sites = {hook: part for part, hook in BLOCK_HOOKS.items()}, []
         for name, shape in shapes.items():
+            places = shape[:3:2] if is_pattern(name) else shape[:2]
+            if places == list(tokens.shape[:2]):
+                self.unplaced.remove(name)
             match = _IN_BLOCK.fullmatch(name)
-            if match and match[2] in kinds:
-                layer, part = int(match[1]), kinds[match[2]]
-                heads = range(shape[2]) if part == "head" else [None]
-                sites += [Site(layer, part, head) for head in heads]
+            if not (match and match[2] in kinds):
+                continue
+            layer, part = int(match[1]), kinds[match[2]]
+            axes = (
+                ["batch", "pos", "head", "d_head"] if part == "head" else ["batch", "pos", "width"]
+            )
+            if name in self.unplaced or len(shape) != len(axes):
+                raise UserError(
+                    f"{name} must be shaped [{', '.join(axes)}], and for {len(tokens)} prompts of "
+                    f"{tokens.shape[1]} tokens it is {shape}."
+                )
+            heads = range(shape[2]) if part == "head" else [None]
+            sites += [Site(layer, part, head) for head in heads]
         return sites
 
 
