@@ -111,7 +111,9 @@ def save_language_model(folder, family="llama", start=True):
     size = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     size |= {"initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0}
     if family != "bloom":
-        size |= {"num_key_value_heads": 2, "intermediate_size": 32, "max_position_embeddings": 512}
+        size |= {"intermediate_size": 32, "max_position_embeddings": 512}
+    if family not in ("bloom", "gpt2", "gpt_neox"):
+        size |= {"num_key_value_heads": 2}
     if family == "mistral":
         size |= {"sliding_window": 26}
     torch.manual_seed(0)

@@ -1,24 +1,32 @@
 """A Hugging Face causal model, with TransformerLens's hook points when they are asked for."""
 
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from mechicl.errors import NotApplicable, UserError
+from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.files import user_path
 from mechicl.hardware import full_precision
 from mechicl.language.loading import dtype_name, load_pretrained, not_causal
+from mechicl.model.sites import BLOCK_HOOKS, LABEL_SCALE, Site, is_pattern
 
 PREFIX = "hf:"
+_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+# No model has this many heads, so a trial pass of this length shows which axis holds the tokens.
+_TRIAL_TOKENS = 13
 
 
 class LanguageModel:
     """`name` is a model on the Hub or a folder, with or without `hf:`. Its own code never runs."""
+
+    # Whether each prompt needs a row of its own from its first token on, beside prompts as long.
+    needs_whole_prompts = False
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
         self.source = name.removeprefix(PREFIX)
@@ -83,13 +91,22 @@ class LanguageModel:
         head, whole = tokens(after), tokens(after + text)
         return whole[len(head) :] if whole[: len(head)] == head else tokens(text)
 
+    @property
+    def window(self) -> int | None:
+        """The most tokens that it takes, if there is a limit."""
+        return getattr(self.config, "max_position_embeddings", None)
+
     def require_room(self, length: int) -> None:
-        window = getattr(self.config, "max_position_embeddings", None)
-        if window and length > window:
+        if self.window and length > self.window:
             raise UserError(
-                f"A prompt has {length:,} tokens, and {self.name} takes at most {window:,}. "
+                f"A prompt has {length:,} tokens, and {self.name} takes at most {self.window:,}. "
                 "Use fewer examples or a shorter text."
             )
+
+    @property
+    def tokens_at_once(self) -> int:
+        """How many tokens a batch should hold."""
+        return _TOKENS_AT_ONCE.get(self.device.type, 2048)
 
     @cached_property
     def ordinary_tokens(self) -> Int[Tensor, " token"]:
@@ -124,18 +141,10 @@ class LanguageModel:
         self.require_hooks("attn.hook_pattern", "attention heads")
         return self.bridge.cfg
 
-    @torch.no_grad()
     def require_hooks(self, point: str, parts: str) -> None:
-        """Refuse unless this hook point runs in every layer. Some exist and are never called."""
+        """Refuse unless this hook point runs in every layer."""
         layers = range(self.bridge.cfg.n_layers)
-        names, called = {f"blocks.{layer}.{point}" for layer in layers}, set()
-        with ExitStack() as stack:
-            for name in names & self.hook_dict.keys():
-                stack.enter_context(
-                    self.hook_dict[name].register_forward_hook(lambda *_, n=name: called.add(n))
-                )
-            self(self.ordinary_tokens[None, -4:])
-        if absent := names - called:
+        if absent := {f"blocks.{layer}.{point}" for layer in layers} - self.hook_points.keys():
             raise NotApplicable(
                 f"This needs {parts} in every layer, and TransformerLens finds none in "
                 f"{len(absent)} of the {len(layers)} layers of {self.name}."
@@ -145,8 +154,101 @@ class LanguageModel:
     def hook_dict(self) -> dict[str, Any]:
         return self.bridge.hook_dict
 
+    @cached_property
+    def hook_points(self) -> dict[str, tuple[int, ...]]:
+        """Those that a pass calls, with the shape of each one's activation in a trial."""
+        called: dict[str, tuple[int, ...]] = {}
+
+        def note(name: str, _: nn.Module, __: Any, activation: Any) -> None:
+            called[name] = tuple(activation.shape) if isinstance(activation, Tensor) else ()
+
+        trial = self.ordinary_tokens[-_TRIAL_TOKENS:].expand(2, -1).to(self.device)
+        with ExitStack() as stack, torch.no_grad():
+            for name, point in self.hook_dict.items():
+                stack.enter_context(point.register_forward_hook(partial(note, name)))
+            self.network(trial, use_cache=False)
+        return called
+
+    @property
+    def unplaced(self) -> set[str]:
+        """The hook points that have no activation for each prompt and position."""
+        return {
+            name
+            for name, shape in self.hook_points.items()
+            if (shape[:3:2] if is_pattern(name) else shape[:2]) != (2, _TRIAL_TOKENS)
+        }
+
+    def sites(self, part: str) -> list[Site]:
+        """Each site of one kind: "head", "attn", "mlp" or "resid"."""
+        look_up("kind of site", part, dict.fromkeys([*BLOCK_HOOKS, LABEL_SCALE]))
+        if part == LABEL_SCALE:
+            return []
+        cfg = self.bridge.cfg
+        heads = range(cfg.n_heads) if part == "head" else [None]
+        sites = (Site(layer, part, head) for layer in range(cfg.n_layers) for head in heads)
+        return [site for site in sites if site.hook in self.hook_points]
+
+    def part(self, name: str) -> Any:
+        """A hook point, or another part such as blocks.0.attn, by TransformerLens's name.
+
+        Hooks see an axis of heads only if they are added with `add_hook`, as `hooked` does.
+        """
+        if name in self.hook_points:
+            return self.hook_dict[name]
+        if name not in self.hook_dict:  # some hook points exist and are never called
+            with suppress(AttributeError):
+                return self.bridge.get_submodule(name)
+        raise NotApplicable(f"{self.name} has no {name}, which this probe needs.")
+
+    @contextmanager
+    def changes(
+        self, tokens: Tensor, positions: Tensor | None = None, prompt_length: int | None = None
+    ) -> Iterator[None]:
+        """Every pass through the network runs in this, so that an intervened model can act in it.
+
+        `positions` are those of the tokens, if they do not count up from 0. The tokens after the
+        first `prompt_length` are an answer's.
+        """
+        yield
+
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> None:
         """A pass for hooks to watch. No logits are computed."""
         self.require_room(tokens.shape[1])
-        output = self.network.base_model(input_ids=tokens.to(self.device), use_cache=False)
+        tokens = tokens.to(self.device)
+        with self.changes(tokens):
+            output = self.network.base_model(input_ids=tokens, use_cache=False)
         self.require_finite(output[0], "activations")
+
+    def logits(
+        self, tokens: Int[Tensor, "batch pos"], at: int | Sequence[int] | slice = -1
+    ) -> Float[Tensor, "batch *read vocabulary"]:
+        """The logits of the token after each position in `at`, with gradients if those are on."""
+        self.require_room(tokens.shape[1])
+        places = torch.arange(tokens.numel()).view(tokens.shape)[:, at]
+        return self.read(tokens, places.flatten())[0].unflatten(0, places.shape)
+
+    def read(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        places: Int[Tensor, " read"],
+        prompt_length: int | None = None,
+        **inputs: Any,
+    ) -> tuple[Float[Tensor, "read vocabulary"], Any]:
+        """The logits at `places` of the flattened tokens, and the network's cache if it keeps one.
+
+        Only those places reach the output layer, and the model's own last steps still apply.
+        """
+
+        def select(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0].flatten(0, 1)[None, places.to(args[0].device)]
+
+        tokens = tokens.to(self.device)
+        with (
+            self.changes(tokens, inputs.get("position_ids"), prompt_length),
+            self.network.get_output_embeddings().register_forward_pre_hook(select),
+        ):
+            output = self.network(input_ids=tokens, **{"use_cache": False} | inputs)
+        logits = output.logits[0].to(self.device).float()
+        # Some models rule tokens out with a logit of minus infinity.
+        self.require_finite(logits.detach().amax(-1), "log-probabilities")
+        return logits, output.get("past_key_values")

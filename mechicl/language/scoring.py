@@ -5,7 +5,7 @@ does not itself contain there are appended as a branch, masked so that it sees o
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,6 @@ from mechicl.language.model import LanguageModel
 from mechicl.progress import Progress
 
 TOP = 5
-_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
 # Weak, so that a model which is no longer used leaves its memory to the next.
 _TAKES_BRANCHES: WeakKeyDictionary[LanguageModel, bool] = WeakKeyDictionary()
 
@@ -41,10 +40,14 @@ class Answer(NamedTuple):
 
 @dataclass
 class _Row:
-    """A branch is (start, end, prefix). `reads` has each question's (position, token) pairs."""
+    """A branch is (start, end, prefix). `reads` has each question's (position, token) pairs.
+
+    `prompt_length` is set where the model needs whole prompts.
+    """
 
     tokens: list[int]
     positions: list[int]
+    prompt_length: int | None = None
     branches: list[tuple[int, int, int]] = field(default_factory=list)
     reads: list[list[tuple[int, int]]] = field(default_factory=list)
 
@@ -83,12 +86,14 @@ def answer(model: LanguageModel, scripts: Sequence[Script]) -> list[list[Answer]
         local = any(
             len(packed.tokens) > (getattr(model.config, key, None) or 10**9) for key in limits
         )
-        rows += (
-            _unbranched(script)
-            if packed.branches and (local or not _takes_branches(model))
-            else [packed]
-        )
-    batches = list(_batches(rows, _TOKENS_AT_ONCE.get(model.device.type, 2048)))
+        if model.needs_whole_prompts:
+            alone = zip(_unbranched(script), script.questions, strict=True)
+            rows += [replace(row, prompt_length=question.prefix) for row, question in alone]
+        elif packed.branches and (local or not _takes_branches(model)):
+            rows += _unbranched(script)
+        else:
+            rows.append(packed)
+    batches = list(_batches(rows, model.tokens_at_once))
     with Progress(f"Asking {model.name}", len(batches)) as progress:
         flat = iter([each for batch in progress.over(batches) for each in _run(model, batch)])
     return [[next(flat) for _ in script.questions] for script in scripts]
@@ -116,7 +121,8 @@ def _branches_agree(model: LanguageModel) -> bool:
 def _batches(rows: Iterable[_Row], budget: int) -> Iterator[list[_Row]]:
     batch: list[_Row] = []
     for row in rows:
-        if batch and (len(batch) + 1) * max(len(each.tokens) for each in (row, *batch)) > budget:
+        is_full = (len(batch) + 1) * max(len(each.tokens) for each in (row, *batch)) > budget
+        if batch and (is_full or row.prompt_length != batch[0].prompt_length):
             yield batch
             batch = []
         batch.append(row)
@@ -134,7 +140,7 @@ def _run(model: LanguageModel, rows: list[_Row]) -> list[Answer]:
             [each + [0] * (length - len(each)) for each in lists], device=model.device
         )
 
-    inputs = {"input_ids": padded(row.tokens for row in rows)}
+    inputs = {}
     if any(row.branches for row in rows):
         hidden = torch.ones(len(rows), 1, length, length, dtype=torch.bool).triu(1)
         for index, row in enumerate(rows):
@@ -151,13 +157,8 @@ def _run(model: LanguageModel, rows: list[_Row]) -> list[Answer]:
     ]
     places, targets = torch.tensor(reads, device=model.device).T
     wanted, slots = places.unique(return_inverse=True)
-
-    # Only the scored positions reach the output layer, and the model's own last steps still apply.
-    def select(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return args[0].flatten(0, 1)[None, wanted.to(args[0].device)]
-
-    with model.network.get_output_embeddings().register_forward_pre_hook(select):
-        logits = model.network(**inputs, use_cache=False).logits[0].to(model.device).float()
+    tokens = padded(row.tokens for row in rows)
+    logits, _ = model.read(tokens, wanted, rows[0].prompt_length, **inputs)
     hits = logits.topk(TOP).indices[slots] == targets[:, None]
     log_p = logits[slots, targets] - logits.logsumexp(-1)[slots]
     model.require_finite(log_p, "log-probabilities")
