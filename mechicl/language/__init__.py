@@ -2,3 +2,4 @@
 
 from mechicl.language.model import PREFIX, LanguageModel
 from mechicl.language.scoring import Answer, Question, Script, answer
+from mechicl.language.words import Corruption, WordBatch, WordList, Words

@@ -7,6 +7,7 @@ from torch import Generator, Tensor
 
 from mechicl.errors import UserError
 from mechicl.language import LanguageModel, Question, Script, answer
+from mechicl.language.words import label_tokens, query_tokens
 from mechicl.seeding import Stream, generator
 
 PROMPTS, MAX_PROMPTS, MAX_EXAMPLES = 32, 10_000, 10_000
@@ -24,11 +25,9 @@ def few_shot(
     """Todd et al.'s template. Each of `asked[k]` is scored as the answer after k examples."""
     tokens, questions = list(model.start), []
     for k, ((query, label), candidates) in enumerate(zip(pairs, asked, strict=True)):
-        tokens += (
-            model.encode(f"\n\nQ: {query}\nA:", after="a") if k else model.encode(f"Q: {query}\nA:")
-        )
-        questions += [Question(len(tokens), model.encode(f" {c}", after="A:")) for c in candidates]
-        tokens += model.encode(f" {label}", after="A:")
+        tokens += query_tokens(model, query, is_first=k == 0)
+        questions += [Question(len(tokens), label_tokens(model, each)) for each in candidates]
+        tokens += label_tokens(model, label)
     return Script(tokens, questions)
 
 
