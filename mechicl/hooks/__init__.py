@@ -3,6 +3,7 @@
 from mechicl.hooks.ablator import Ablator
 from mechicl.hooks.intervened import Intervened, ablate, intervene, intervened
 from mechicl.hooks.interventions import MODES, Intervention, Mode, edits_for
+from mechicl.hooks.language import IntervenedLanguageModel, TextAblator
 from mechicl.hooks.recording import (
     PROMPTS,
     Edit,

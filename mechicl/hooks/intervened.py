@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from operator import index
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from transformer_lens.hook_points import HookPoint
 from mechicl.errors import UserError
 from mechicl.hooks.ablator import Ablator
 from mechicl.hooks.interventions import Intervention, Mode, Where
+from mechicl.hooks.language import IntervenedLanguageModel, TextAblator
 from mechicl.hooks.recording import hooked
 from mechicl.hooks.sites import Sites, parse_sites
+from mechicl.language import LanguageModel, Words
 from mechicl.model import Model, Origin, Transformer
 from mechicl.model.base import MatrixView, Outputs
 from mechicl.model.edits import copy_hooks, has_hooks
@@ -147,8 +149,7 @@ class Intervened(Model):
 
     @property
     def _plain_name(self) -> str:
-        link = "without" if self.intervention.is_ablation else "with"
-        return self._name or f"{self.source.name} {link} {self.intervention}"
+        return self._name or self.intervention.name_on(self.source.name)
 
     def same_changes_on(self, other: Model) -> Model:
         reference = self.ablator.reference
@@ -178,33 +179,74 @@ def intervened(ablator: Ablator, intervention: Intervention) -> Intervened:
     return kind(ablator, intervention)
 
 
+@overload
 def ablate(
     model: Model,
+    sites: Sites,
+    mode: Mode = ...,
+    tokens: Any = ...,
+    *,
+    task: Any = ...,
+    seed: int = ...,
+) -> Intervened: ...
+@overload
+def ablate(
+    model: LanguageModel,
+    sites: Sites,
+    mode: Mode = ...,
+    tokens: Any = ...,
+    *,
+    task: Any = ...,
+    seed: int = ...,
+) -> IntervenedLanguageModel: ...
+def ablate(
+    model: Model | LanguageModel,
     sites: Sites,
     mode: Mode = "mean",
     tokens: TokenKind | int | Sequence[int] = "all",
     *,
-    task: Task | None = None,
+    task: Task | Words | None = None,
     seed: int = 0,
-) -> Intervened:
+) -> Intervened | IntervenedLanguageModel:
     """The model with `sites` replaced. It shares the weights, and `model` itself is not changed.
 
     Means and donors come from `task`, by default the training task, whatever is tested later.
+    For a language model it may be a word list, and is by default all the bundled ones.
     """
     _require_model(model)
     intervention = Intervention(parse_sites(model, sites), mode, _where(model, tokens))
-    return intervened(Ablator(model, task, seed), intervention)
+    return _applied(model, intervention, task, seed)
 
 
+@overload
 def intervene(
     model: Model,
+    site: Sites,
+    *,
+    add: Any = ...,
+    set: Any = ...,
+    function: Any = ...,
+    tokens: Any = ...,
+) -> Intervened: ...
+@overload
+def intervene(
+    model: LanguageModel,
+    site: Sites,
+    *,
+    add: Any = ...,
+    set: Any = ...,
+    function: Any = ...,
+    tokens: Any = ...,
+) -> IntervenedLanguageModel: ...
+def intervene(
+    model: Model | LanguageModel,
     site: Sites,
     *,
     add: Any = None,
     set: Any = None,
     function: Callable[[Tensor], Tensor] | None = None,
     tokens: TokenKind | int | Sequence[int] = "all",
-) -> Intervened:
+) -> Intervened | IntervenedLanguageModel:
     """The model with a tensor added or set at `site`, or with a function applied there.
 
     It shares the weights, and `model` itself is not changed. It keeps a copy of the tensor.
@@ -222,18 +264,31 @@ def intervene(
         if value.isnan().any():
             raise UserError(f"The tensor to {mode} holds NaN.")
     intervention = Intervention(parse_sites(model, site), mode, _where(model, tokens), value)
-    return intervened(Ablator(model), intervention)
+    return _applied(model, intervention)
+
+
+def _applied(
+    model: Model | LanguageModel,
+    intervention: Intervention,
+    task: Task | Words | None = None,
+    seed: int = 0,
+) -> Intervened | IntervenedLanguageModel:
+    if isinstance(model, LanguageModel):
+        return TextAblator(model, task, seed).apply(intervention)
+    if task is not None and not isinstance(task, Task):
+        raise UserError(f"For a trained model, task must be a Task, and it is {task!r}.")
+    return intervened(Ablator(model, task, seed), intervention)
 
 
 def _require_model(model: object) -> None:
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | LanguageModel):
         raise UserError(
             f"An intervention needs a model, such as mechicl.load gives, and got a "
             f"{type(model).__name__}."
         )
 
 
-def _where(model: Model, tokens: Any) -> Where:
+def _where(model: Model | LanguageModel, tokens: Any) -> Where:
     if isinstance(tokens, str):
         return tokens  # type: ignore[return-value]
     is_single = not isinstance(tokens, Sequence) and getattr(tokens, "ndim", 0) == 0
@@ -243,7 +298,10 @@ def _where(model: Model, tokens: Any) -> Where:
         positions = ()
     if not positions:
         raise UserError(f'tokens must be "all", "x", "y", a position or a list of them: {tokens}.')
-    count = model.layout.token_count(model.max_points)
-    if not all(-count <= position < count for position in positions):
+    if isinstance(model, LanguageModel):
+        count = model.window
+    else:
+        count = model.layout.token_count(model.max_points)
+    if count and not all(-count <= position < count for position in positions):
         raise UserError(f"{model.name} takes {count} tokens at most, so none is at {tokens}.")
     return positions[0] if is_single else positions

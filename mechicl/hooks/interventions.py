@@ -45,6 +45,10 @@ class Intervention:
         where = "" if tokens == "all" else f" at {tokens}"
         return f"{'+'.join(map(str, self.sites)) or 'nothing'} ({self.mode}{where})"
 
+    def name_on(self, model: str) -> str:
+        """The name of the model that this makes of the one so named."""
+        return f"{model} {'without' if self.is_ablation else 'with'} {self}"
+
 
 def edits_for(
     intervention: Intervention, replacements: Mapping[str, Tensor], layout: Layout = _TEXT

@@ -7,9 +7,11 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from transformer_lens.hook_points import HookPoint
 
 from mechicl.errors import NotApplicable
 from mechicl.hardware import full_precision
+from mechicl.language import LanguageModel
 from mechicl.model import Model, Transformer
 from mechicl.model.base import Outputs
 from mechicl.seeding import Stream
@@ -34,33 +36,37 @@ def measurement(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @contextmanager
-def hooked(model: Any, edits: Mapping[str, Edit]) -> Iterator[None]:
-    """`model` is anything with TransformerLens's `hook_dict`. The user's hooks act first."""
+def hooked(model: Model | LanguageModel, edits: Mapping[str, Edit]) -> Iterator[None]:
+    """Within this, each edit acts on the output of the part of that name, after earlier hooks."""
     with ExitStack() as stack:
         for name, edit in edits.items():
-            if isinstance(model, Model):
-                part = model.part(name)
+            part = model.part(name)
+            if isinstance(model, LanguageModel) and isinstance(part, HookPoint):
+                # Only `add_hook` splits a pretrained model's activations into heads.
+                part.add_hook(lambda activation, hook, edit=edit: edit(activation))
+                stack.callback(part.fwd_hooks.remove, part.fwd_hooks[-1])
+                stack.callback(part.fwd_hooks[-1].hook.remove)
+            else:
                 handle = part.register_forward_hook(lambda _, __, out, edit=edit: edit(out))
                 stack.callback(handle.remove)
-            else:
-                point = model.hook_dict[name]
-                point.add_hook(lambda activation, hook, edit=edit: edit(activation))
-                stack.callback(point.fwd_hooks.remove, point.fwd_hooks[-1])
-                stack.callback(point.fwd_hooks[-1].hook.remove)
         yield
 
 
 def record(
-    model: Model, tokens: Tokens, names: Iterable[str], **options: Any
+    model: Model | LanguageModel, tokens: Tokens, names: Iterable[str], **options: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """One pass: its output, and the activations at `names`."""
+    """One pass: its output, and the activations at `names`.
+
+    A language model's output is its logits at the last token, or at the positions `at=`.
+    """
     cache: dict[str, Tensor] = {}
 
     def keep(name: str, activation: Tensor) -> None:
         cache[name] = activation.clone()
 
+    run = model.logits if isinstance(model, LanguageModel) else model
     with hooked(model, {name: partial(keep, name) for name in names}):
-        return model(tokens, **options), cache
+        return run(tokens, **options), cache
 
 
 class Replay:
@@ -90,7 +96,7 @@ class Replay:
             return self.model.outputs(self.tokens)
 
 
-def at_each_layer(model: Model, name: str) -> list[str]:
+def at_each_layer(model: Model | LanguageModel, name: str) -> list[str]:
     return [f"blocks.{site.layer}.{name}" for site in model.sites("resid")]
 
 
@@ -108,7 +114,7 @@ def batches(
             yield block[rows], tokens[rows]
 
 
-def require_heads(model: Model) -> None:
+def require_heads(model: Model | LanguageModel) -> None:
     if isinstance(model, Transformer) and not model.architecture.has_attention:
         raise NotApplicable(f"{model.name} is MLP-only: it has no attention heads.")
     if not model.sites("head"):

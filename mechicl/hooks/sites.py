@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import TypeAlias
 
 from mechicl.errors import UserError
+from mechicl.language import LanguageModel
 from mechicl.model import Model, Transformer
 from mechicl.model.sites import LABEL_SCALE, Site
 
@@ -19,18 +20,18 @@ def head_site(layer: int, head: int) -> Site:
     return Site(int(layer), "head", int(head))
 
 
-def all_sites(model: Model, part: str) -> list[Site]:
+def all_sites(model: Model | LanguageModel, part: str) -> list[Site]:
     return model.sites(part)
 
 
-def parse_sites(model: Model, sites: Sites) -> tuple[Site, ...]:
+def parse_sites(model: Model | LanguageModel, sites: Sites) -> tuple[Site, ...]:
     """One site, several in a list, or several in a string such as "L0H1, L2.mlp"."""
     listed = [sites] if isinstance(sites, str | Site) else sites
     names = [name for item in listed for name in re.split(r"[\s,+]+", str(item)) if name]
     return tuple(dict.fromkeys(_parse(model, name) for name in names))
 
 
-def _parse(model: Model, name: str) -> Site:
+def _parse(model: Model | LanguageModel, name: str) -> Site:
     if name == LABEL_SCALE:
         if not model.sites(LABEL_SCALE):
             raise UserError(f"{model.name} has no {name}: it does not normalise its labels.")
@@ -52,10 +53,14 @@ def _parse(model: Model, name: str) -> Site:
     raise UserError(f"{model.name} has no site {site}. {known}")
 
 
-def _hook_site(model: Model, name: str) -> Site:
-    model.setup()  # a part may have been replaced
-    if name not in model.all_hook_points:
-        close = get_close_matches(name, model.all_hook_points, n=1)
+def _hook_site(model: Model | LanguageModel, name: str) -> Site:
+    if isinstance(model, LanguageModel):
+        known = list(model.hook_points)
+    else:
+        model.setup()  # a part may have been replaced
+        known = list(model.all_hook_points)
+    if name not in known:
+        close = get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UserError(
             f"Unknown site {name!r}.{hint} Sites look like L1H2, L1.attn, L1.mlp and L1.resid, or "
