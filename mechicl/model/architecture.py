@@ -10,8 +10,9 @@ from pydantic import (
 )
 
 from mechicl.errors import UserError, look_up, unknown
-from mechicl.model.blueprint import Blueprint, Init, seeded
+from mechicl.model.blueprint import Blueprint, Init
 from mechicl.model.mixers import MIXERS, Mixer
+from mechicl.seeding import seeded_globally
 from mechicl.tasks.task import MAX_POINTS, Task
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Architecture(Blueprint):
         from mechicl.model.transformer import Transformer
 
         look_up("init", init, dict.fromkeys(get_args(Init)))
-        with seeded(seed):  # for a mixer that holds PyTorch's own layers
+        with seeded_globally(f"module{seed}"):  # for a mixer that holds PyTorch's own layers
             return initialise(Transformer(self, task), seed, gpt2=init == "gpt2")
 
     @property

@@ -1,15 +1,12 @@
 """The description of a model, which a spec holds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
-import torch
 from pydantic import SerializeAsAny
 from torch import nn
 
 from mechicl.errors import UserError
-from mechicl.seeding import Stream, generator
+from mechicl.seeding import seeded_globally
 from mechicl.tasks.task import MAX_POINTS, Task
 from mechicl.values import Variant
 
@@ -17,14 +14,6 @@ if TYPE_CHECKING:
     from mechicl.model.base import Model
 
 Init: TypeAlias = Literal["gpt2", "large"]
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """PyTorch's layers draw their weights from the global generator, so lend them a seeded one."""
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(generator(Stream.FIXED, f"module{seed}").get_state())
-        yield
 
 
 class Blueprint(Variant):
@@ -47,7 +36,7 @@ class Blueprint(Variant):
         """A model with initial weights. A user's module draws its own, whatever `init` says."""
         from mechicl.model.wrapped import Wrapped
 
-        with seeded(seed):
+        with seeded_globally(f"module{seed}"):
             return Wrapped(self, task, self.build(task))
 
     @property
