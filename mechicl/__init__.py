@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mechicl.evaluation import evaluate, measure
     from mechicl.evaluation.prompt_file import predict_file
     from mechicl.language import LanguageModel
-    from mechicl.model import Architecture, Transformer
+    from mechicl.model import Architecture, Blueprint, Model, Transformer
     from mechicl.store import Run, import_checkpoint, load, open_run
     from mechicl.training import RunSpec, make_spec
     from mechicl.viewer import attention_page, show_attention
@@ -24,7 +24,7 @@ _HOMES = {
     "predict_file": "evaluation.prompt_file",
     **dict.fromkeys(["RunSpec", "make_spec"], "training"),
     **dict.fromkeys(["evaluate", "measure"], "evaluation"),
-    **dict.fromkeys(["Architecture", "Transformer"], "model"),
+    **dict.fromkeys(["Architecture", "Blueprint", "Model", "Transformer"], "model"),
     **dict.fromkeys(["Run", "import_checkpoint", "load", "open_run"], "store"),
 }
 __all__ = ["UserError"]

@@ -85,6 +85,8 @@ def _source(origin: Origin) -> dict[str, str]:
         facts["source"] = "bundled with mechicl, and not trained here"
     if origin.edited:
         facts["edited"] = f"its weights or parts differ from those of {origin.name}, trained thus"
+    if origin.interventions:
+        facts["interventions"] = "; ".join(origin.interventions)
     if origin.hooks:
         facts["hooks"] = ", ".join(origin.hooks)
     return facts
