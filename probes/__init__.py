@@ -18,7 +18,7 @@ from mechicl.probes.behaviour.hole import hole
 from mechicl.probes.behaviour.nearest_sequences import nearest_sequences
 from mechicl.probes.behaviour.projection import projection_agreement
 from mechicl.probes.behaviour.response_curve import response_curve
-from mechicl.probes.catalog import PROBES
+from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.probes.causal.activation_patching import activation_patching
 from mechicl.probes.causal.head_ablation import head_ablation
 from mechicl.probes.causal.induction_heads import induction_heads
@@ -27,6 +27,7 @@ from mechicl.probes.causal.path_patching import path_patching
 from mechicl.probes.causal.saturation import saturation
 from mechicl.probes.causal.study import Plan
 from mechicl.probes.causal.study_report import ablation_report
+from mechicl.probes.registry import PROBES, register
 from mechicl.probes.representation.algorithm_steps import algorithm_steps
 from mechicl.probes.representation.attribution import attribution, contributions
 from mechicl.probes.representation.layer_readout import layer_predictions, layer_readout

@@ -1,6 +1,6 @@
-"""Running a probe by name, and its page."""
+"""Running a probe on one model or several, under a shift, with parts ablated, or over training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,166 +9,233 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mechicl.errors import NotApplicable, UserError, look_up
-from mechicl.evaluation.predictors import estimator, is_estimator_name
+from mechicl import hooks
+from mechicl.errors import NotApplicable, UserError
+from mechicl.evaluation.predictors import about, estimator, name_of, open_predictor
 from mechicl.evaluation.suites import build_tests
 from mechicl.language import PREFIX, LanguageModel
-from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES, Probe
-from mechicl.probes.snapshots import last_snapshot, on_snapshots, over_training
-from mechicl.probes.untrained import run_marked, untrained_in
-from mechicl.report import Page, Section
-from mechicl.report.page import Document, about_task, provenance
-from mechicl.store import Run, load
+from mechicl.model import Model
+from mechicl.probes.registry import PROBES, Measure, Probe, find_probe
+from mechicl.probes.result import Probed
+from mechicl.probes.several import Compared
+from mechicl.probes.snapshots import on_snapshots
+from mechicl.probes.tables import distinct_names
+from mechicl.progress import tracked
+from mechicl.report.page import provenance
 from mechicl.tasks import Task
 from mechicl.tasks.task import MAX_POINTS
 from mechicl.training.settings import make_task
 from mechicl.values import flatten
 
-_SHORT_TABLE = 30
-
-
-@dataclass(frozen=True, repr=False)
-class Probed(Document):
-    """The table of a probe, and those of its companions. In a notebook it shows as a page.
-
-    What it says of the subject is noted at once, since hooks may come off before it is shown.
-    """
-
-    subject: Any
-    results: Mapping[str, tuple[Probe, pd.DataFrame]]
-    options: Mapping[str, Any]
-    test: str | None
-    name: str
-    untrained: str
-    provenance: Mapping[str, dict[str, Any]]
-
-    @property
-    def table(self) -> pd.DataFrame:
-        return next(iter(self.results.values()))[1]
-
-    @property
-    def findings(self) -> list[str]:
-        """Of the last snapshot, if there are several."""
-        opening = self._shift()
-        if self.untrained:
-            opening.append(f"The prompts reach {self.untrained} that {self.name} never trained on.")
-        return opening + [
-            line
-            for probe, table in self.results.values()
-            for line in probe.findings(last_snapshot(table))
-        ]
-
-    def _shift(self) -> list[str]:
-        task, trained = self.options.get("task"), getattr(self.subject, "task", None)
-        if not task or task == trained:
-            return []
-        if self.test:
-            return [f"Measured under a shift: {self.test}."]
-        before, now = (flatten({"task": each.dump()}) for each in (trained or Task(), task))
-        changes = (f"{key} = {value}" for key, value in now.items() if before.get(key) != value)
-        return [f"Measured under a shift: {', '.join(changes) or 'lines'}."]
-
-    def _footer(self) -> dict[str, dict[str, Any]]:
-        used = {
-            name: {
-                k: self.options.get(k, o.default) for k, o in probe.options.items() if k != "task"
-            }
-            for name, (probe, _) in self.results.items()
-        }
-        if task := self.options.get("task"):
-            used["tested on"] = flatten({"task": task.dump()})
-        return used | dict(self.provenance)
-
-    def html(self) -> str:
-        sections = []
-        for name, (probe, table) in self.results.items():
-            if "step" in table:
-                sections.append(over_training(table, Run(self.subject.origin.folder)))
-            last = last_snapshot(table)
-            figures = probe.draw(last)
-            sections.append(
-                Section(
-                    name,
-                    probe.caption,
-                    figures,
-                    last if len(last) <= _SHORT_TABLE or not figures else None,
-                )
-            )
-        title = f"{next(iter(self.results))}: {self.name}"
-        task = self.options.get("task") or getattr(self.subject, "task", None)
-        opening = [about_task(task)] if task else []
-        return Page(title, opening + self.findings, sections, self._footer()).html()
-
 
 def probe(
-    name: str,
+    name: str | Measure,
     subject: Any,
     settings: Mapping[str, Any] | None = None,
     *,
     suite: str | None = None,
     snapshots: bool = False,
+    ablate: hooks.Sites | None = None,
+    replacement: hooks.Mode = "mean",
     companions: bool = True,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> Probed:
-    """Run a probe by name on a model, or on what names one: a run, an estimator or hf:NAME.
+) -> Probed | Compared:
+    """Run a probe, or any function from a model to a table, on a model or on what names one.
 
     `suite` names a test to probe under, and `task` or `task.*` keys change the training task.
-    With `snapshots`, it runs on each snapshot, and the table gains a `step` column.
+    `ablate` names sites to replace first. With `snapshots`, the table gains a `step` column.
+    With a list of models, or a dict of them by name, it gains a `model` column.
     """
     options |= settings or {}
-    named = isinstance(subject, str | Path)
-    is_language = isinstance(subject, LanguageModel) or (named and str(subject).startswith(PREFIX))
-    probes = LANGUAGE_PROBES if is_language else PROBES
-    if name not in probes and name in PROBES | LANGUAGE_PROBES:
-        raise NotApplicable(
-            f"{name} is not a probe for {'language models' if is_language else 'runs'}."
-        )
-    chosen = look_up("probe", name, probes)
-    if named and is_language:
-        subject = LanguageModel(subject, device)
-    elif named and not is_estimator_name(subject):
-        subject = load(subject, device=device)
-    for key in {"prompts", "seed"} - chosen.options.keys():
-        options.pop(key, None)  # a probe that reads only weights has no use for them
-    shift = {key: options.pop(key) for key in list(options) if key.partition(".")[0] == "task"}
-    if shift or suite:
-        if "task" not in chosen.options:
-            raise NotApplicable(f"{name} cannot be measured on another task.")
-        options["task"] = _shifted_task(subject, shift, suite)
-    if isinstance(subject, str):
-        subject = estimator(subject, options.get("task") or Task())
-    if snapshots:
-        results = {name: (chosen, on_snapshots(chosen, subject, options))}
-    else:
-        results = {name: (chosen, run_marked(chosen, subject, options))}
-    for other in chosen.companions if companions and not snapshots else ():
-        taken = {key: value for key, value in options.items() if key in probes[other].options}
-        # One page shows one task.
-        if ("task" in taken) == ("task" in options):
-            with suppress(NotApplicable):
-                results[other] = probes[other], run_marked(probes[other], subject, taken)
-    return Probed(
-        subject,
-        results,
-        options,
-        suite,
-        name=getattr(subject, "name", getattr(subject, "kind", "")),
-        untrained=untrained_in(chosen, subject, options),
-        provenance=provenance([subject]),
-    )
+    request = Request.of(name, options, suite, snapshots, ablate, replacement, companions)
+    if isinstance(subject, Mapping | list | tuple):
+        return request.on_several(subject, device)
+    return request.on(request.opened(subject, device), device)
 
 
-def _shifted_task(subject: Any, shift: Mapping[str, Any], suite: str | None) -> Task:
-    task = make_task(getattr(subject, "task", None), None, shift)
-    if suite is None:
-        return task
-    tests = build_tests([suite], task, getattr(subject, "max_points", MAX_POINTS))
-    if len(tests) > 1:
-        names = ", ".join(repr(test.name) for test in tests)
-        raise UserError(f"A probe takes one test at a time. Those of {suite} are {names}.")
-    if tests[0].task.query != "next" or tests[0].label_scale != 1:
-        raise NotApplicable(
-            f"{suite!r} has its own way of scoring, which only eval and ablate take."
-        )
-    return tests[0].task
+@dataclass(frozen=True)
+class Request:
+    """A probe with all that was asked of it. `shift` has the keys that change the task."""
+
+    probe: Probe
+    options: Mapping[str, Any]
+    shift: Mapping[str, Any]
+    suite: str | None
+    snapshots: bool
+    ablated: hooks.Sites | None
+    replacement: hooks.Mode
+    companions: bool
+
+    @classmethod
+    def of(
+        cls,
+        name: str | Measure,
+        settings: Mapping[str, Any],
+        suite: str | None = None,
+        snapshots: bool = False,
+        ablate: hooks.Sites | None = None,
+        replacement: hooks.Mode = "mean",
+        companions: bool = False,
+    ) -> "Request":
+        """Refuses whatever is wrong on any model."""
+        chosen = find_probe(name)
+        # A probe that reads only weights has no use for these.
+        unused = {"prompts", "seed"} - chosen.options.keys()
+        shift = {key: value for key, value in settings.items() if key.partition(".")[0] == "task"}
+        options = {key: value for key, value in settings.items() if key not in {*shift, *unused}}
+        if (shift or suite) and "task" not in chosen.options:
+            advice = " Give its function a parameter named task." if chosen.is_users else ""
+            raise NotApplicable(f"{chosen.name} cannot be measured on another task.{advice}")
+        if ablate is None and replacement != "mean":
+            raise UserError("A replacement needs sites to ablate.")
+        chosen.checked(options)
+        return cls(chosen, options, shift, suite, snapshots, ablate, replacement, companions)
+
+    def opened(self, subject: Any, device: torch.device | str) -> Any:
+        """A run is loaded. A language model is large, so it stays a name until its turn."""
+        if _names_language_model(subject):
+            self.probe.require_kind(LanguageModel, str(subject))
+            return str(subject)
+        if isinstance(subject, LanguageModel):
+            return subject
+        subject = open_predictor(subject, device)
+        if isinstance(subject, str):
+            return estimator(subject, self.shifted_task(None) or Task())
+        return subject
+
+    def shifted_task(self, trained: Task | None, longest: int = MAX_POINTS) -> Task | None:
+        if not (self.shift or self.suite):
+            return None
+        task = make_task(trained, None, self.shift)
+        if self.suite is None:
+            return task
+        tests = build_tests([self.suite], task, longest)
+        if len(tests) > 1:
+            names = ", ".join(repr(test.name) for test in tests)
+            raise UserError(f"A probe takes one test at a time. Those of {self.suite} are {names}.")
+        if tests[0].task.has_own_queries or tests[0].label_scale != 1:
+            raise NotApplicable(
+                f"{self.suite!r} has its own way of scoring, which only eval and ablate take."
+            )
+        return tests[0].task
+
+    def on_several(
+        self, subjects: Mapping[str, Any] | Sequence[Any], device: torch.device | str
+    ) -> Compared:
+        if not subjects:
+            raise UserError("Name at least one model to probe.")
+        given = list(subjects.values() if isinstance(subjects, Mapping) else subjects)
+        opened = [self.opened(each, device) for each in given]
+        # So that a misfit among the last does not cost the work on the first.
+        for each in opened:
+            if not isinstance(each, str):
+                self.probe.require(self._ablated(each))
+        results = [self.on(each, device) for each in tracked("Models", opened)]
+        own_names = distinct_names(result.name for result in results)
+        names = list(map(str, subjects)) if isinstance(subjects, Mapping) else own_names
+        origins = {
+            name: origin
+            for name, each in zip(names, opened, strict=True)
+            if (origin := about(each).origin)
+        }
+        cautions = []
+        if self.ablated is not None and len({origin.seed for origin in origins.values()}) > 1:
+            sites = hooks.parse_sites(opened[0], self.ablated)
+            if any(site.head is not None for site in sites):
+                origins = {}
+                cautions.append(
+                    "Head numbers do not correspond between seeds, so these models have lost "
+                    "unrelated heads, and no spread over seeds is given."
+                )
+        return Compared(self.probe, dict(zip(names, results, strict=True)), origins, cautions)
+
+    def on(self, whole: Any, device: torch.device | str) -> Probed:
+        if isinstance(whole, str):
+            whole = LanguageModel(whole, device)
+        subject = self._ablated(whole)
+        self.probe.require(subject)
+        facts, options = about(subject), dict(self.options)
+        shifted = self.shifted_task(facts.task, facts.max_points)
+        if shifted:
+            options["task"] = shifted
+        elif self.probe.is_users and "task" in self.probe.options:
+            options["task"] = facts.task or Task()
+
+        def on_snapshot(snapshot: Model) -> pd.DataFrame:
+            return _run_marked(self.probe, self._ablated(snapshot), options)
+
+        if self.snapshots:
+            results = {self.probe.name: (self.probe, on_snapshots(on_snapshot, whole))}
+        else:
+            results = {self.probe.name: (self.probe, _run_marked(self.probe, subject, options))}
+            results |= self._companions(subject, options)
+        cautions = self._about_shift(shifted, facts.task or Task())
+        if untrained := _untrained(self.probe, subject, options):
+            cautions.append(f"The prompts reach {untrained} that {facts.name} never trained on.")
+        footer = {name: _used(each, options, table) for name, (each, table) in results.items()}
+        if shifted:
+            footer["tested on"] = flatten({"task": shifted.dump()})
+        folder = facts.origin.folder if self.snapshots and facts.origin else None
+        footer |= provenance([subject])
+        return Probed(facts.name, shifted or facts.task, results, cautions, footer, folder)
+
+    def _ablated(self, model: Any) -> Any:
+        if self.ablated is None:
+            return model
+        if not isinstance(model, Model):
+            raise NotApplicable(f"{name_of(model)} has no sites to ablate. A trained run has.")
+        if not hooks.parse_sites(model, self.ablated):
+            raise UserError("Name the sites to ablate. They look like L1H2, L1.attn and L1.mlp.")
+        return hooks.ablate(model, self.ablated, self.replacement)
+
+    def _companions(
+        self, subject: Any, options: Mapping[str, Any]
+    ) -> dict[str, tuple[Probe, pd.DataFrame]]:
+        results = {}
+        for name in self.probe.companions if self.companions else ():
+            other = PROBES[name]
+            taken = {key: value for key, value in options.items() if key in other.options}
+            # One page shows one task.
+            if ("task" in taken) == ("task" in options):
+                with suppress(NotApplicable):
+                    results[name] = other, _run_marked(other, subject, taken)
+        return results
+
+    def _about_shift(self, task: Task | None, trained: Task) -> list[str]:
+        if not task or task == trained:
+            return []
+        before, now = (flatten({"task": each.dump()}) for each in (trained, task))
+        changes = [f"{key} = {value}" for key, value in now.items() if before.get(key) != value]
+        described = self.suite or ", ".join(changes) or task.describe()
+        if task.draws_like(trained):
+            return [f"These settings change no prompt, so they are no shift: {described}."]
+        return [f"Measured under a shift: {described}."]
+
+
+def _names_language_model(subject: Any) -> bool:
+    return isinstance(subject, str | Path) and str(subject).startswith(PREFIX)
+
+
+def _run_marked(chosen: Probe, model: Any, options: Mapping[str, Any]) -> pd.DataFrame:
+    """The probe's table, with a column `untrained` that names what was not trained on, if any."""
+    table = chosen.run(model, options)
+    untrained = _untrained(chosen, model, options)
+    return table.assign(untrained=untrained) if untrained else table
+
+
+def _untrained(chosen: Probe, model: Any, options: Mapping[str, Any]) -> str:
+    facts = about(model)
+    task = options.get("task") or facts.task
+    draws_prompts = chosen.options.keys() & {"prompts", "task"}
+    return facts.origin.untrained(task) if facts.origin and task and draws_prompts else ""
+
+
+def _used(chosen: Probe, options: Mapping[str, Any], table: pd.DataFrame) -> dict[str, Any]:
+    """The value of each option. A default that depends on the model is noted with the table."""
+    known = {**table.attrs, **options}
+    return {
+        name: known.get(name, option.default)
+        for name, option in chosen.options.items()
+        if name != "task"
+    }

@@ -9,6 +9,7 @@ from mechicl import make_spec, probes, tasks
 from mechicl.errors import NotApplicable
 from mechicl.estimators import ClippedLeastSquares, LeastSquares, NearestNeighbours, Ridge, Zero
 from mechicl.fitting import fit
+from mechicl.model import Transformer
 from mechicl.probes import Projection
 from mechicl.probes.behaviour.bank import bank_chunks
 from mechicl.probes.behaviour.class_preference import preference_summary
@@ -180,7 +181,7 @@ def test_every_probe_works_on_the_equivariant_model(tmp_path):
         "lines-equivariant", tmp_path, TINY | {"steps": 150, "snapshots": 2}, device="cpu"
     ).model()
     refused = set()
-    for name in probes.PROBES:
+    for name in (n for n, p in probes.PROBES.items() if p.takes(Transformer)):
         try:
             assert "<h2>" in probes.probe(name, model, prompts=50, snapshots=True).html()
         except NotApplicable:

@@ -11,6 +11,7 @@ import mechicl
 from mechicl import UserError, probes
 from mechicl.errors import NotApplicable
 from mechicl.hooks import MODES, REFERENCE_PROMPTS
+from mechicl.model import Transformer
 from mechicl.probes import ablate
 from mechicl.probes.causal.study_report import findings
 from mechicl.seeding import Stream
@@ -181,7 +182,9 @@ def test_labels_reach_no_prediction_without_attention_and_the_label_scale():
     assert row["error"].item() == pytest.approx(row["zero_error"].item())
 
 
-@pytest.mark.parametrize("name", sorted(probes.PROBES.keys() - {"composition"}))
+@pytest.mark.parametrize(
+    "name", [n for n, p in probes.PROBES.items() if p.takes(Transformer) and n != "composition"]
+)
 def test_a_probe_leaves_the_model_and_its_hooks_when_interrupted(tiny_run, tmp_path, name):
     """Composition is left out, since it reads only weights."""
     run = mechicl.train("lines-hole", tmp_path, TINY, device="cpu") if name == "hole" else tiny_run

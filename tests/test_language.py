@@ -12,7 +12,7 @@ from mechicl import LanguageModel, UserError, probes
 from mechicl.hooks import Intervention, edits_for, head_site, hooked
 from mechicl.language import Question, Script, answer
 from mechicl.language.corpus import WORD_LISTS, reverse, sentences, word_pairs
-from mechicl.probes.attention import language as language_heads
+from mechicl.probes.attention.scoring import repeated_tokens
 from mechicl.probes.behaviour.few_shot import few_shot
 from mechicl.probes.behaviour.synthetic_words import synthetic_scripts
 
@@ -56,13 +56,13 @@ def test_one_pass_equals_a_prompt_at_a_time(tmp_path, family, start):
 
 def check_head_scores(name):
     model, plain = LanguageModel(name), LanguageModel(name)
-    tokens = language_heads.repeated_tokens(model, 3, 0)
+    tokens = repeated_tokens(model, 3, 0)
     with torch.no_grad():
         attention = torch.stack(plain.network(tokens, output_attentions=True).attentions, dim=1)
     for measure, back, queries in [
-        (language_heads.prefix_matching, 49, 50),
-        (language_heads.duplicate_token, 50, 50),
-        (language_heads.previous_token, 1, tokens.shape[1] - 1),
+        (probes.prefix_matching, 49, 50),
+        (probes.duplicate_token, 50, 50),
+        (probes.previous_token, 1, tokens.shape[1] - 1),
     ]:
         expected = attention.diagonal(-back, 3, 4)[..., -queries:].mean((0, -1)).flatten()
         np.testing.assert_allclose(measure(model, prompts=3)["score"], expected, atol=2e-3)
@@ -144,7 +144,7 @@ def test_refusals(cli, tiny_language_model, tmp_path):
     assert "Lower examples" in cli(
         "probe", "reversed-labels", tiny_language_model, "--set=examples=900", status=2
     )
-    assert "not a probe for language" in cli("probe", "boundary", tiny_language_model, status=2)
+    assert "boundary needs a predictor" in cli("probe", "boundary", tiny_language_model, status=2)
     assert "no config.json" in cli("probe", "prefix-matching", "hf:./absent", status=2)
     name = save_language_model(tmp_path / "custom")
     classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}

@@ -13,7 +13,9 @@ import mechicl
 from mechicl import check
 from mechicl.cli import COMMANDS
 from mechicl.estimators import Estimator
-from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
+from mechicl.language import LanguageModel
+from mechicl.model import Transformer
+from mechicl.probes import PROBES
 from mechicl.viewer.session import Choice, Session
 from mechicl.viewer.shown import Shown, as_table
 
@@ -137,7 +139,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", [n for n in PROBES if PROBES[n].takes(Transformer)])
 def test_probe(as_on_the_cpu, tiny_run, name):
     model = "retrieval" if name in ON_RETRIEVAL else tiny_run.folder
     size = ["prompts=8"] if "prompts" in PROBES[name].options else []
@@ -145,10 +147,12 @@ def test_probe(as_on_the_cpu, tiny_run, name):
 
 
 # A random model has no induction heads to ablate.
-@pytest.mark.parametrize("name", sorted(LANGUAGE_PROBES.keys() - {"induction-ablation"}))
+@pytest.mark.parametrize(
+    "name", [n for n in PROBES if PROBES[n].takes(LanguageModel) and n != "induction-ablation"]
+)
 def test_probe_of_a_language_model(as_on_the_cpu, tiny_language_model, name):
     size = ["--prompts=2"]
-    if "examples" in LANGUAGE_PROBES[name].options:
+    if "examples" in PROBES[name].options:
         size.append("--set=examples=2")
     as_on_the_cpu("probe", name, tiny_language_model, *size)
 

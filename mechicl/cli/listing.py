@@ -21,7 +21,7 @@ def list_names(
     from mechicl.cli.output import show
     from mechicl.estimators import Estimator
     from mechicl.evaluation.suites import PROFILE, all_suites
-    from mechicl.probes.catalog import LANGUAGE_PROBES, PROBES
+    from mechicl.probes import PROBES
     from mechicl.tasks import TASKS, FunctionClass, Task, named_task
     from mechicl.training import PRESETS, RECIPES
     from mechicl.values import first_line
@@ -34,8 +34,7 @@ def list_names(
         "functions": {name: first_line(member) for name, member in FunctionClass.kinds.items()},
         "estimators": {name: first_line(member) for name, member in Estimator.kinds.items()},
         "suites": {PROFILE: "all that fit"} | {name: s.summary for name, s in all_suites().items()},
-        "probes": {name: probe.summary for name, probe in PROBES.items()},
-        "language-probes": {name: probe.summary for name, probe in LANGUAGE_PROBES.items()},
+        "probes": {name: PROBES[name].summary for name in sorted(PROBES)},
         "runs": dict(_runs()),
     }
     chosen = {kind: look_up("kind", kind, tables)} if kind else tables

@@ -1,7 +1,7 @@
 """`mechicl probe` and `mechicl ablate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -13,12 +13,21 @@ _Seed = Annotated[int | None, typer.Option(min=0, help="Which test prompts to dr
 
 def probe(
     name: Annotated[str, typer.Argument(metavar="NAME", help="See `mechicl list probes`.")],
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an estimator or hf:NAME.")],
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Runs, estimators or hf:NAME.")
+    ],
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help='One test to probe under, as "inputs x 3".')
     ] = None,
     settings: Settings = None,
     snapshots: Annotated[bool, typer.Option("--snapshots", help="Probe every snapshot.")] = False,
+    ablated: Annotated[
+        list[str] | None,
+        typer.Option("--ablate", metavar="SITES", help="Ablate these first, as in L0H6,L1.mlp."),
+    ] = None,
+    replacement: Annotated[
+        str, typer.Option(help="For --ablate: mean, zero or resample.")
+    ] = "mean",
     prompts: _Prompts = None,
     seed: _Seed = None,
     out: PageOut = None,
@@ -31,16 +40,19 @@ def probe(
     from mechicl import probes
     from mechicl.cli.output import note, note_bundled, page_first, show
     from mechicl.hardware import pick_device
+    from mechicl.hooks import Mode
 
     options = given(settings, prompts=prompts, seed=seed)
-    note_bundled([model])
+    note_bundled(models)
     result = probes.probe(
         name,
-        model,
+        models if len(models) > 1 else models[0],
         options,
         device=pick_device(device),
         suite=suite,
         snapshots=snapshots,
+        ablate=ablated or None,
+        replacement=cast(Mode, replacement),
         companions=bool(out) or not (as_json or as_csv),
     )
     with page_first(out, result.save):

@@ -15,6 +15,7 @@ from mechicl.files import user_path
 from mechicl.hardware import full_precision
 from mechicl.language.loading import dtype_name, load_pretrained, not_causal
 from mechicl.model.sites import BLOCK_HOOKS, LABEL_SCALE, Site, is_pattern
+from mechicl.tasks.layouts import Symbols
 
 PREFIX = "hf:"
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
@@ -116,6 +117,10 @@ class LanguageModel:
     @property
     def embeddings(self) -> Float[Tensor, "token d_model"]:
         return self.network.get_input_embeddings().weight.detach()
+
+    @property
+    def layout(self) -> Symbols:
+        return Symbols(len(self.embeddings))
 
     @cached_property
     def bridge(self) -> Any:

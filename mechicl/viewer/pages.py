@@ -12,8 +12,8 @@ from mechicl.hooks import require_heads
 from mechicl.language import LanguageModel
 from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels
-from mechicl.probes.attention.language import repeated_tokens
-from mechicl.probes.catalog import HEAD_SCORES, LANGUAGE_PROBES
+from mechicl.probes.attention.scoring import repeated_tokens
+from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.report import Page, Section
 from mechicl.report.figures import figure, text
 from mechicl.report.page import TEMPLATES, Document, provenance
@@ -41,11 +41,8 @@ def head_scores(model: Transformer | LanguageModel, names: Iterable[str]) -> dic
     """Those of these scores that apply, each on a few prompts: enough to sort by."""
     scores = {}
     for name in names:
-        measure: Any = (
-            HEAD_SCORES[name] if isinstance(model, Transformer) else LANGUAGE_PROBES[name].measure
-        )
         with suppress(NotApplicable):
-            scores[name] = measure(model, prompts=SCORE_PROMPTS)["score"].tolist()
+            scores[name] = HEAD_SCORES[name](model, prompts=SCORE_PROMPTS)["score"].tolist()
     return scores
 
 

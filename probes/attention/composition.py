@@ -2,20 +2,23 @@
 
 import pandas as pd
 import torch
+from einops import einsum, rearrange
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.hooks import measurement, require_heads
 from mechicl.model import Transformer
+from mechicl.probes.attention.patterns import between_heads
+from mechicl.probes.registry import register
 
 
+@register(draw=between_heads("score"), needs=[require_heads], value="score")
 @measurement
 def composition(model: Transformer) -> pd.DataFrame:
     """How much of each head's output a later head's queries, keys or values read (Elhage et al.).
 
     LayerNorm's centring and gain are folded into the reading head. Chance is for random matrices.
     """
-    require_heads(model)
     if model.cfg.n_layers < 2:
         raise NotApplicable("Composition needs at least two layers.")
     if not all(weight.isfinite().all() for weight in model.parameters()):
@@ -30,13 +33,14 @@ def composition(model: Transformer) -> pd.DataFrame:
 
     def unit_gram(matrices: Tensor) -> Tensor:
         norms = matrices.square().sum((2, 3), keepdim=True).clamp(min=1e-300)
-        return (matrices @ matrices.mT / norms).flatten(2)
+        return rearrange(matrices @ matrices.mT / norms, "layer head a b -> layer head (a b)")
 
     qk, ov = folded(model.W_Q) @ folded(model.W_K).mT, folded(model.W_V) @ model.W_O.cpu().double()
     written, tables = unit_gram(ov.mT), []
     for kind, reader in {"Q": qk, "K": qk.mT, "V": ov}.items():
         # |AB|² is the inner product of AᵀA and BBᵀ.
-        scores = torch.einsum("abx,cdx->abcd", written, unit_gram(reader)).clamp(min=0).sqrt()
+        axes = "from_layer from_head x, layer head x -> from_layer from_head layer head"
+        scores = einsum(written, unit_gram(reader), axes).clamp(min=0).sqrt()
         names = ["from_layer", "from_head", "layer", "head"]
         pairs = pd.MultiIndex.from_product(map(range, scores.shape), names=names).to_frame(
             index=False

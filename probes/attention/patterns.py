@@ -1,5 +1,6 @@
-"""Scores of attention patterns, for any transformer: the small ones and language models."""
+"""Scores of attention patterns, for small models and language models alike."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -9,11 +10,14 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.intervals import ANY, SHARE, Range
 from mechicl.hooks import hooked
+from mechicl.language import LanguageModel
+from mechicl.model import Model
+from mechicl.probes.registry import M, register
+from mechicl.probes.tables import head_names
 from mechicl.report.figures import heatmaps
 from mechicl.report.tables import cell_text as number
 
@@ -23,22 +27,19 @@ KeyMask: TypeAlias = Bool[Tensor, "#batch query key"]
 Statistic: TypeAlias = Callable[
     [Pattern], tuple[Float[Tensor, "batch head query"], Bool[Tensor, "#batch query"]]
 ]
+_PATTERN_HOOK = re.compile(r"blocks\.(\d+)\.attn\.hook_pattern")
 
 
 class _Enough(Exception):
     """Ends a pass once the last pattern has been seen."""
 
 
-def earlier_copies(same: KeyMask) -> KeyMask:
-    return same.tril(-1)
-
-
-def successors(keys: KeyMask) -> KeyMask:
-    return pad(keys[..., :-1], (1, 0))
-
-
-def one_back(length: int) -> KeyMask:
-    return torch.ones(length - 1, dtype=torch.bool).diag(-1)[None]
+def pattern_hooks(model: Model | LanguageModel) -> dict[int, str]:
+    """The hook point of each layer's attention pattern."""
+    if isinstance(model, LanguageModel):
+        return {n: f"blocks.{n}.attn.hook_pattern" for n in range(model.cfg.n_layers)}
+    matches = (_PATTERN_HOOK.fullmatch(name) for name, _ in model.named_parts())
+    return {int(match[1]): match[0] for match in matches if match}
 
 
 def attention_to(keys: KeyMask, queries: Bool[Tensor, "#batch query"] | None = None) -> Statistic:
@@ -47,15 +48,11 @@ def attention_to(keys: KeyMask, queries: Bool[Tensor, "#batch query"] | None = N
     return lambda pattern: ((pattern * keys[:, None].to(pattern.device)).sum(-1), counted)
 
 
-def entropy_of(pattern: Pattern) -> tuple[Tensor, Tensor]:
-    return torch.special.entr(pattern).sum(-1), torch.ones(1, pattern.shape[2], dtype=torch.bool)
-
-
 def score_heads(
-    model: Any, passes: Iterable[tuple[Tensor, Statistic]], within: Range = SHARE
+    model: Model | LanguageModel, passes: Iterable[tuple[Tensor, Statistic]], within: Range = SHARE
 ) -> pd.DataFrame:
     """Average a statistic over queries. Chance is what uniform causal attention would score."""
-    layers = range(model.cfg.n_layers)
+    layers = pattern_hooks(model)
     scores, chance, counts = RunningMean(), RunningMean(), RunningMean()
     for tokens, statistic in passes:
         found: list[Tensor] = []
@@ -67,7 +64,7 @@ def score_heads(
             if len(found) == len(layers):
                 raise _Enough
 
-        hooks = {f"blocks.{layer}.attn.hook_pattern": keep for layer in layers}
+        hooks = dict.fromkeys(layers.values(), keep)
         with hooked(model, hooks), suppress(_Enough):
             model(tokens)
         uniform = torch.ones(1, 1, tokens.shape[1], tokens.shape[1]).tril()
@@ -78,6 +75,7 @@ def score_heads(
         counts.add(counted.sum(-1))
     queries = counts.result().draws
     table = head_table(Estimate(scores.result().draws / queries[:, None, None]), within)
+    table["layer"] = table["layer"].map(dict(enumerate(layers)))
     return table.assign(chance=float(chance.result().draws[0] / queries[0]))
 
 
@@ -85,10 +83,6 @@ def head_table(scores: Estimate, within: Range = ANY) -> pd.DataFrame:
     """A row for each head, from an estimate of shape [layer, head]."""
     heads = pd.MultiIndex.from_product(map(range, scores.draws.shape[1:]), names=["layer", "head"])
     return heads.to_frame(index=False).assign(**scores.columns("score", within=within))
-
-
-def head_names(table: pd.DataFrame, prefix: str = "") -> pd.Series:
-    return "L" + table[f"{prefix}layer"].astype(str) + "H" + table[f"{prefix}head"].astype(str)
 
 
 def head_grid(table: pd.DataFrame) -> list[go.Figure]:
@@ -111,3 +105,8 @@ def between_heads(value: str) -> Callable[[pd.DataFrame], list[go.Figure]]:
         return heatmaps(named, "sender", "receiver", value, "kind")
 
     return draw
+
+
+def head_score(**parts: Any) -> Callable[[M], M]:
+    """Registers a probe whose table has a `score` for each `layer` and `head`."""
+    return register(draw=head_grid, findings=head_findings, **parts)

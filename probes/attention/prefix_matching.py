@@ -2,17 +2,34 @@
 
 import pandas as pd
 
-from mechicl.hooks import PROMPTS
-from mechicl.model import Transformer
-from mechicl.probes.attention.patterns import attention_to, successors
-from mechicl.probes.attention.scoring import copies, score_patterns
+from mechicl.language import LanguageModel
+from mechicl.model import Model
+from mechicl.probes.attention.patterns import Statistic, attention_to, head_score
+from mechicl.probes.attention.scoring import (
+    from_queries,
+    require_patterns,
+    same_inputs,
+    score_patterns,
+)
 from mechicl.tasks import Task
+from mechicl.tasks.prompts import Points
 
 
+@head_score(needs=[require_patterns])
 def prefix_matching(
-    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+    model: Model | LanguageModel,
+    *,
+    prompts: int | None = None,
+    seed: int = 0,
+    task: Task | None = None,
 ) -> pd.DataFrame:
-    """Attention to the labels that followed earlier copies of the query."""
-    return score_patterns(
-        model, lambda xs: attention_to(successors(copies(xs))), prompts, seed, task, True
-    )
+    """Attention to the labels that followed earlier copies of the query.
+
+    A language model is scored on 50 random tokens, repeated.
+    """
+
+    def statistic(xs: Points) -> Statistic:
+        earlier_copies = same_inputs(xs).tril(-1)
+        return attention_to(from_queries(model.layout, earlier_copies, model.layout.labels))
+
+    return score_patterns(model, statistic, prompts, seed, task, repeat=True)

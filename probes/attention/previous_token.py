@@ -3,29 +3,34 @@
 import pandas as pd
 import torch
 
-from mechicl.hooks import PROMPTS
-from mechicl.model import Transformer
-from mechicl.model.tokens import TOKEN_KINDS, TokenKind, token_count
-from mechicl.predictor import Inputs
-from mechicl.probes.attention.patterns import Statistic, attention_to, one_back
-from mechicl.probes.attention.scoring import score_patterns
+from mechicl.language import LanguageModel
+from mechicl.model import Model
+from mechicl.probes.attention.patterns import Statistic, attention_to, head_score
+from mechicl.probes.attention.scoring import require_patterns, score_patterns
 from mechicl.tasks import Task
+from mechicl.tasks.layouts import TokenKind
+from mechicl.tasks.prompts import Points
 
 
+@head_score(needs=[require_patterns])
 def previous_token(
-    model: Transformer,
+    model: Model | LanguageModel,
     *,
     tokens: TokenKind = "y",
-    prompts: int = PROMPTS,
+    prompts: int | None = None,
     seed: int = 0,
     task: Task | None = None,
 ) -> pd.DataFrame:
-    """Attention to the token before, by default from labels: that is what ties y to its x."""
+    """Attention to the token before, by default from labels: that is what ties y to its x.
 
-    def statistic(xs: Inputs) -> Statistic:
-        previous = one_back(token_count(xs.shape[1]))
-        keys = torch.zeros_like(previous)
-        keys[:, TOKEN_KINDS[tokens]] = previous[:, TOKEN_KINDS[tokens]]
-        return attention_to(keys)
+    A language model is scored on 50 random tokens, repeated, all of which count as labels.
+    """
+
+    def statistic(xs: Points) -> Statistic:
+        length, rows = model.layout.token_count(xs.shape[1]), model.layout.rows(tokens)
+        one_back = torch.ones(length - 1, dtype=torch.bool).diag(-1)
+        keys = torch.zeros_like(one_back)
+        keys[rows] = one_back[rows]
+        return attention_to(keys[None])
 
     return score_patterns(model, statistic, prompts, seed, task)

@@ -1,70 +1,150 @@
-"""What the head scores share: the prompts that they are taken on."""
+"""What the head scores share: the prompts that they are taken on, and masks over their tokens.
+
+Queries are the tokens at which predictions are made, unless a score says otherwise.
+"""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import pandas as pd
 import torch
+from einops import rearrange
+from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechicl.errors import NotApplicable
+from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation.intervals import SHARE, Range
-from mechicl.hooks import batches, measurement, require_heads
-from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, token_count
-from mechicl.predictor import Inputs, Labels
-from mechicl.probes.attention.patterns import KeyMask, Statistic, earlier_copies, score_heads
-from mechicl.tasks import Task, Words
+from mechicl.hooks import PROMPTS, batches, measurement, require_heads
+from mechicl.language import LanguageModel
+from mechicl.model import Model, Transformer
+from mechicl.probes.attention.patterns import (
+    KeyMask,
+    Pattern,
+    Statistic,
+    pattern_hooks,
+    score_heads,
+)
+from mechicl.probes.behaviour.few_shot import MAX_PROMPTS
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import Regression, Task, Words
+from mechicl.tasks.layouts import Layout, Symbols
+from mechicl.tasks.prompts import Points
 
 REPEATS = 4
+TEXT_PROMPTS, _TEXT_BATCH = 16, 8
 
 
-def with_repeats(task: Task, xs: Inputs, ys: Labels) -> tuple[Inputs, Labels]:
-    """Prompts in which inputs recur: a retrieval task's own, or a quarter of each, repeated."""
-    if isinstance(task.inputs, Words) and task.inputs.count < task.points:
-        return xs, ys
-    order = torch.arange(task.points) % max(1, task.points // REPEATS)
-    return xs[:, order], ys[:, order]
+def require_patterns(model: Model | LanguageModel) -> None:
+    if isinstance(model, Model):
+        if isinstance(model, Transformer):
+            require_heads(model)
+            if model.architecture.attention == "linear":
+                raise NotApplicable(
+                    f"{model.name} has linear attention, whose weights are not shares."
+                )
+        if model.task.points < 2:
+            raise NotApplicable("Head scores need prompts of at least two points.")
+    if not pattern_hooks(model):
+        raise NotApplicable(
+            f"{model.name} has no attention patterns, at hook points such as "
+            "blocks.0.attn.hook_pattern."
+        )
 
 
-def from_queries(between_points: Tensor, keys: slice) -> KeyMask:
-    """Lay a [batch, point, point] mask out over tokens, with x tokens as its queries."""
-    length = token_count(between_points.shape[1])
+def require_label_tokens(model: Model) -> None:
+    if isinstance(model.layout, Symbols):
+        raise NotApplicable(
+            f"This score needs inputs and labels as tokens of their own, and each token of "
+            f"{model.name} is both."
+        )
+
+
+def same_inputs(xs: Points) -> Bool[Tensor, "batch point point"]:
+    vectors = rearrange(xs, "batch point ... -> batch point (...)")
+    return (vectors[:, :, None] == vectors[:, None]).all(-1)
+
+
+def from_queries(
+    layout: Layout, between_points: Bool[Tensor, "batch point point"], keys: slice
+) -> KeyMask:
+    """Lay a mask out over tokens: from the layout's queries to its queries, or to its labels."""
+    length = layout.token_count(between_points.shape[1])
     mask = torch.zeros(len(between_points), length, length, dtype=torch.bool)
-    mask[:, X_TOKENS, keys] = between_points
+    # In a sequence of symbols, the last point's label is no token.
+    key_count = len(range(length)[keys])
+    mask[:, layout.queries, keys] = between_points[:, :, :key_count]
     return mask
 
 
-def copies(xs: Inputs) -> KeyMask:
-    return earlier_copies(from_queries((xs[:, :, None] == xs[:, None]).all(-1), X_TOKENS))
+def repeating_order(task: Task) -> Int[Tensor, " point"]:
+    """An order of points in which inputs recur: the task's own, or its first quarter repeated."""
+    points = torch.arange(task.points)
+    return points if _inputs_recur(task) else points % max(1, task.points // REPEATS)
 
 
-def require_patterns(model: Transformer) -> None:
-    require_heads(model)
-    if model.architecture.attention == "linear":
-        raise NotApplicable(f"{model.name} has linear attention, whose weights are not shares.")
-    if model.task.points < 2:
-        raise NotApplicable("Head scores need prompts of at least two points.")
+def _inputs_recur(task: Task) -> bool:
+    if isinstance(task, Regression):
+        return isinstance(task.inputs, Words) and task.inputs.count < task.points
+    copies = same_inputs(task.prompts(16, stream=Stream.REFERENCE).xs).tril(-1)
+    return bool(copies.flatten(1).any(1).all())
+
+
+def repeated_tokens(model: LanguageModel, prompts: int, seed: int, length: int = 50) -> Tensor:
+    """A start token if the model has one, then `length` distinct random tokens, twice."""
+    if not 1 <= prompts <= MAX_PROMPTS:
+        raise UserError(f"prompts must be from 1 to {MAX_PROMPTS:,}.")
+    rng, ordinary = generator(Stream.TEST, f"tokens{seed}"), model.ordinary_tokens
+    once = [
+        ordinary[torch.randperm(len(ordinary), generator=rng)[:length]].tolist()
+        for _ in range(prompts)
+    ]
+    return torch.tensor([model.start + 2 * tokens for tokens in once])
 
 
 @measurement
 def score_patterns(
-    model: Transformer,
-    statistic: Callable[[Inputs], Statistic],
-    prompts: int,
+    model: Model | LanguageModel,
+    statistic: Callable[[Points], Statistic],
+    prompts: int | None,
     seed: int,
     task: Task | None,
     repeat: bool = False,
     within: Range = SHARE,
 ) -> pd.DataFrame:
-    require_patterns(model)
+    """`statistic` is made from each batch's inputs. With `repeat`, those inputs recur."""
+    if isinstance(model, LanguageModel):
+        if task:
+            raise NotApplicable(f"{model.name} is scored on repeated tokens, and on no task.")
+        count = TEXT_PROMPTS if prompts is None else prompts
+        passes = _text_passes(model, statistic, count, seed)
+    else:
+        count = PROMPTS if prompts is None else prompts
+        passes = _task_passes(model, statistic, count, seed, task or model.task, repeat)
+    table = score_heads(model, passes, within)
+    table.attrs["prompts"] = count
+    return table
 
-    def passes() -> Iterator[tuple[Tensor, Statistic]]:
-        for drawn, _ in batches(model, prompts, seed, task):
-            xs, ys = (
-                with_repeats(task or model.task, drawn.xs, drawn.ys)
-                if repeat
-                else (drawn.xs, drawn.ys)
-            )
-            yield model.to_tokens(xs, ys), statistic(xs)
 
-    return score_heads(model, passes(), within)
+def _task_passes(
+    model: Model,
+    statistic: Callable[[Points], Statistic],
+    count: int,
+    seed: int,
+    task: Task,
+    repeat: bool,
+) -> Iterator[tuple[Tensor, Statistic]]:
+    order = repeating_order(task) if repeat else torch.arange(task.points)
+    for drawn, _ in batches(model, count, seed, task):
+        xs, ys = drawn.xs[:, order], drawn.ys[:, order]
+        yield model.to_tokens(xs, ys), statistic(xs)
+
+
+def _text_passes(
+    model: LanguageModel, statistic: Callable[[Points], Statistic], count: int, seed: int
+) -> Iterator[tuple[Tensor, Statistic]]:
+    def checked(of_pattern: Statistic, pattern: Pattern) -> tuple[Tensor, Tensor]:
+        model.require_finite(pattern, "attention weights")
+        return of_pattern(pattern)
+
+    for tokens in repeated_tokens(model, count, seed).split(_TEXT_BATCH):
+        yield tokens, partial(checked, statistic(tokens))

@@ -6,29 +6,38 @@ import pandas as pd
 import torch
 
 from mechicl.hooks import PROMPTS
-from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS, Y_TOKENS
-from mechicl.predictor import Inputs
-from mechicl.probes.attention.patterns import Statistic, attention_to
-from mechicl.probes.attention.scoring import from_queries, score_patterns
+from mechicl.model import Model
+from mechicl.probes.attention.patterns import Statistic, attention_to, head_score
+from mechicl.probes.attention.scoring import (
+    from_queries,
+    require_label_tokens,
+    require_patterns,
+    score_patterns,
+)
 from mechicl.tasks import Task
+from mechicl.tasks.layouts import Layout
+from mechicl.tasks.prompts import Points
 
 
-def _share_on(keys: slice) -> Callable[[Inputs], Statistic]:
-    return lambda xs: attention_to(
-        from_queries(torch.ones(1, xs.shape[1], xs.shape[1], dtype=torch.bool), keys)
-    )
+def _share_on(layout: Layout, keys: slice) -> Callable[[Points], Statistic]:
+    def statistic(xs: Points) -> Statistic:
+        every_point = torch.ones(1, xs.shape[1], xs.shape[1], dtype=torch.bool)
+        return attention_to(from_queries(layout, every_point, keys))
+
+    return statistic
 
 
+@head_score(needs=[require_patterns, require_label_tokens])
 def x_share(
-    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+    model: Model, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
     """The share of attention that goes to inputs."""
-    return score_patterns(model, _share_on(X_TOKENS), prompts, seed, task)
+    return score_patterns(model, _share_on(model.layout, model.layout.queries), prompts, seed, task)
 
 
+@head_score(needs=[require_patterns, require_label_tokens])
 def y_share(
-    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+    model: Model, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
     """The share of attention that goes to labels."""
-    return score_patterns(model, _share_on(Y_TOKENS), prompts, seed, task)
+    return score_patterns(model, _share_on(model.layout, model.layout.labels), prompts, seed, task)

@@ -5,16 +5,21 @@ import pandas as pd
 from mechicl.errors import NotApplicable
 from mechicl.estimators.neighbours import nearest_earlier
 from mechicl.hooks import PROMPTS
-from mechicl.model import Transformer
-from mechicl.model.tokens import Y_TOKENS
+from mechicl.model import Model
 from mechicl.predictor import Inputs
-from mechicl.probes.attention.patterns import Statistic, attention_to
-from mechicl.probes.attention.scoring import from_queries, score_patterns
+from mechicl.probes.attention.patterns import Statistic, attention_to, head_score
+from mechicl.probes.attention.scoring import (
+    from_queries,
+    require_label_tokens,
+    require_patterns,
+    score_patterns,
+)
 from mechicl.tasks import Task
 
 
+@head_score(needs=[require_patterns, require_label_tokens])
 def soft_prefix_matching(
-    model: Transformer,
+    model: Model,
     *,
     neighbours: int = 3,
     prompts: int = PROMPTS,
@@ -30,6 +35,6 @@ def soft_prefix_matching(
     def statistic(xs: Inputs) -> Statistic:
         nearest = nearest_earlier(xs, xs, neighbours)
         nearest[:, : neighbours + 1] = False  # these queries have no choice to make
-        return attention_to(from_queries(nearest, Y_TOKENS))
+        return attention_to(from_queries(model.layout, nearest, model.layout.labels))
 
     return score_patterns(model, statistic, prompts, seed, task)

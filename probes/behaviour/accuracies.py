@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechicl.evaluation.estimates import Estimate, mean_of
 from mechicl.evaluation.intervals import SHARE
+from mechicl.tasks.shifts import later_half
 
 _Z = 1.96
 
@@ -41,10 +42,6 @@ def best_share_columns(
     return columns | {f"{prefix}low": np.maximum(columns[f"{prefix}low"] - luck.numpy(), 0)}
 
 
-def _later_half(lengths: int) -> slice:
-    return slice(lengths // 2, None)
-
-
 def by_length(credit: Tensor, **columns: object) -> pd.DataFrame:
     """`credit` is [prompt, k], or [prompt, mapping, k] to take the best mapping at each k.
 
@@ -53,9 +50,9 @@ def by_length(credit: Tensor, **columns: object) -> pd.DataFrame:
     lengths = credit.shape[-1]
     credit = credit.reshape(len(credit), -1, lengths)
     accuracy = best_share_columns(credit, None, "accuracy")
-    late = best_share_columns(credit, _later_half(lengths), "late", "late_")
+    late = best_share_columns(credit, later_half(lengths), "late", "late_")
     return pd.DataFrame(columns | {"k": np.arange(lengths)} | accuracy | late)
 
 
 def late_rows(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table["k"] >= (table["k"].max() + 1) // 2]
+    return table[table["k"] >= later_half(table["k"].max() + 1).start]

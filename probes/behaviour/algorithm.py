@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 import torch
+from einops import rearrange
 
 from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate, RunningMean
@@ -13,17 +14,20 @@ from mechicl.hooks import measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.comparison import (
     PROMPTS,
-    class_estimators,
     fitted_clip,
     guess,
     open_rivals,
     ranking,
+    ranking_findings,
+    rankings,
+    regression_task,
     relative_gap,
-    scalar_task,
 )
+from mechicl.probes.registry import register
 from mechicl.progress import Progress
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
+from mechicl.tasks.regression.baselines import class_estimators
 from mechicl.tasks.regression.distributions import normal
 
 # A nudge to the labels, relative to their size: well above float32's rounding, and still small.
@@ -37,6 +41,28 @@ _GENERIC = (
 )
 
 
+def _gaps(
+    subject: Predictor, rivals: list[Predictor], test: Test, prompts: int, seed: int
+) -> Estimate:
+    rng, gaps = generator(Stream.RESAMPLE, seed), RunningMean()
+    for block in test.blocks(prompts, seed):
+        size = block.ys.square().mean(1, keepdim=True).sqrt()
+        nudge = NUDGE * size * normal(block.ys.shape, rng).sign()
+        ys = torch.cat([block.ys, block.ys + nudge, block.ys - nudge])
+        stacked = Prompts(block.xs.repeat(3, 1, 1), ys, ys)
+        guesses = torch.stack([guess(each, stacked) for each in (subject, *rivals)])
+        plain, up, down = rearrange(
+            guesses, "predictor (labels batch) point -> labels predictor batch point", labels=3
+        )
+        # With few examples, least squares' sensitivity is unbounded and would swamp the rest.
+        measures = plain[..., 1:], (up - down)[..., test.first :]
+        gaps.add(torch.stack([relative_gap(m[1:], m[0]).T for m in measures], dim=-1))
+    return gaps.result()
+
+
+@register(
+    draw=rankings, findings=ranking_findings, companions=["algorithm-steps", "class-preference"]
+)
 @measurement
 def algorithm(
     subject: Predictor,
@@ -51,7 +77,7 @@ def algorithm(
     The gap is the mean of two. One compares predictions. The other compares responses to a random
     nudge of all labels, which in expectation compares the sensitivities to each label.
     """
-    task = scalar_task(subject, task)
+    task = regression_task(subject, task)
     names = dict.fromkeys([*_GENERIC, *task.baselines(), *class_estimators(task.base_function)])
     rivals = open_rivals([*names, *candidates], task)
     samples = [task.widened(factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
@@ -72,21 +98,3 @@ def algorithm(
                 )
             )
     return pd.concat(tables, ignore_index=True)
-
-
-def _gaps(
-    subject: Predictor, rivals: list[Predictor], test: Test, prompts: int, seed: int
-) -> Estimate:
-    rng, gaps = generator(Stream.RESAMPLE, seed), RunningMean()
-    for block in test.blocks(prompts, seed):
-        size = block.ys.square().mean(1, keepdim=True).sqrt()
-        nudge = NUDGE * size * normal(block.ys.shape, rng).sign()
-        ys = torch.cat([block.ys, block.ys + nudge, block.ys - nudge])
-        stacked = Prompts(block.xs.repeat(3, 1, 1), ys, ys)
-        plain, up, down = torch.stack([guess(each, stacked) for each in (subject, *rivals)]).chunk(
-            3, dim=1
-        )
-        # With few examples, least squares' sensitivity is unbounded and would swamp the rest.
-        measures = plain[..., 1:], (up - down)[..., test.first :]
-        gaps.add(torch.stack([relative_gap(m[1:], m[0]).T for m in measures], dim=-1))
-    return gaps.result()

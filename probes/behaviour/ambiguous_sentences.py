@@ -6,17 +6,52 @@ from itertools import permutations
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from mechicl.language import LanguageModel
 from mechicl.language.corpus import CRITERIA, sentences
 from mechicl.probes.behaviour.accuracies import by_length, late_rows
 from mechicl.probes.behaviour.few_shot import PROMPTS, answers, few_shot, prompt_generator
+from mechicl.probes.registry import register
 from mechicl.report.figures import curves
 
 MEANINGLESS_LABELS = ("RqF", "IwZ", "SdK")
 
 
+def under_mappings(credit: Tensor, classes: Tensor, mappings: Tensor) -> Tensor:
+    """[prompt, mapping, k] credit for the true class, under each mapping of classes to labels."""
+    earned = credit.expand(len(mappings), -1, -1, -1).gather(-1, mappings[:, classes, None])
+    return rearrange(earned, "mapping prompt k 1 -> prompt mapping k")
+
+
+def ambiguous(table: pd.DataFrame) -> list[go.Figure]:
+    table = table.assign(panel="labels by " + table["used"] + ", " + table["measure"]).sort_values(
+        "measure", kind="stable"
+    )
+    unused = (
+        table[table["used"] != table["scored"]]
+        .groupby(["panel", "k"], as_index=False)["chance"]
+        .mean()
+    )
+    level = unused.assign(scored="chance, if unused", accuracy=unused["chance"])
+    return curves(pd.concat([table, level]), "k", "accuracy", "scored", "panel")
+
+
+def ambiguous_findings(table: pd.DataFrame) -> Iterator[str]:
+    for (used, measure), rows in late_rows(table).groupby(["used", "measure"], sort=False):
+        own, other = (
+            rows[(rows["scored"] == used) == same][["accuracy", "chance"]].mean()
+            for same in (True, False)
+        )
+        yield (
+            f"Labels by {used}, {measure}: {own['accuracy']:.2f} on it (chance "
+            f"{own['chance']:.2f}), {other['accuracy']:.2f} on the others (chance "
+            f"{other['chance']:.2f})."
+        )
+
+
+@register(draw=ambiguous, findings=ambiguous_findings)
 def ambiguous_sentences(
     model: LanguageModel, *, examples: int = 30, prompts: int = PROMPTS, seed: int = 0
 ) -> pd.DataFrame:
@@ -56,35 +91,3 @@ def ambiguous_sentences(
                 )
                 tables.append(table.assign(chance=chance.mean(0).numpy()))
     return pd.concat(tables, ignore_index=True)
-
-
-def under_mappings(credit: Tensor, classes: Tensor, mappings: Tensor) -> Tensor:
-    """[prompt, mapping, k] credit for the true class, under each mapping of classes to labels."""
-    earned = credit.expand(len(mappings), -1, -1, -1).gather(-1, mappings[:, classes, None])
-    return earned[..., 0].transpose(0, 1)
-
-
-def ambiguous(table: pd.DataFrame) -> list[go.Figure]:
-    table = table.assign(panel="labels by " + table["used"] + ", " + table["measure"]).sort_values(
-        "measure", kind="stable"
-    )
-    unused = (
-        table[table["used"] != table["scored"]]
-        .groupby(["panel", "k"], as_index=False)["chance"]
-        .mean()
-    )
-    level = unused.assign(scored="chance, if unused", accuracy=unused["chance"])
-    return curves(pd.concat([table, level]), "k", "accuracy", "scored", "panel")
-
-
-def ambiguous_findings(table: pd.DataFrame) -> Iterator[str]:
-    for (used, measure), rows in late_rows(table).groupby(["used", "measure"], sort=False):
-        own, other = (
-            rows[(rows["scored"] == used) == same][["accuracy", "chance"]].mean()
-            for same in (True, False)
-        )
-        yield (
-            f"Labels by {used}, {measure}: {own['accuracy']:.2f} on it (chance "
-            f"{own['chance']:.2f}), {other['accuracy']:.2f} on the others (chance "
-            f"{other['chance']:.2f})."
-        )

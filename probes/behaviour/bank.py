@@ -14,22 +14,24 @@ from typing import Literal, TypeAlias, get_args
 
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.estimators.base import sum_before
 from mechicl.estimators.bayes import SoftmaxMean
+from mechicl.evaluation.predictors import about
 from mechicl.hooks import measurement
-from mechicl.model import Transformer
 from mechicl.predictor import Inputs, Labels, Predictor, as_prompts
-from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.probes.behaviour.comparison import guess, regression_task
 from mechicl.progress import Progress
 from mechicl.report.tables import cell_text as number
 from mechicl.report.tables import interval_text
 from mechicl.store import Run
 from mechicl.store.stream import batches_with_tasks, lineage, sequences_seen
 from mechicl.tasks import Prompts, Task
+from mechicl.tasks.regression.task import as_regression
 
 Distance: TypeAlias = Literal["points", "functions"]
 DISTANCES: tuple[Distance, ...] = get_args(Distance)
@@ -45,11 +47,12 @@ _LARGEST_BANK = {"functions": 2**17, "points": 2**13}
 def run_of(subject: Predictor, run: Run | str | None) -> Run:
     """The run whose training sequences fill the bank: the one given, or the subject's own."""
     if run is None:
-        if not (isinstance(subject, Transformer) and subject.origin):
-            raise UserError("Name the run whose training sequences are meant, with run=...")
-        run = Run(subject.origin.folder).until(subject.origin.step)
+        facts = about(subject)
+        if not facts.origin:
+            raise NotApplicable("Name the run whose training sequences are meant, with run=...")
+        run = Run(facts.origin.folder).until(facts.origin.step)
         if not (run.step or run.record["parent"]):
-            raise NotApplicable(f"{subject.name} has seen no training sequence yet.")
+            raise NotApplicable(f"{facts.name} has seen no training sequence yet.")
     return run if isinstance(run, Run) else Run(run)
 
 
@@ -107,7 +110,7 @@ class Projection:
         unseen: bool = False,
     ) -> None:
         self.run = run if isinstance(run, Run) else Run(run)
-        self.task = scalar_task(self, self.run.spec.task)
+        self.task = regression_task(self, self.run.spec.task)
         look_up("distance", distance, dict.fromkeys(DISTANCES))
         self.distance, self.temperature, self.unseen = distance, temperature, unseen
         self.size = min(sequences_seen(self.run), 10**6) if size is None else size
@@ -120,9 +123,10 @@ class Projection:
     ) -> Float[Tensor, "2 batch point sequence"]:
         """Each point's squared distance to each sequence, and that sequence's continuation."""
         if self.distance == "functions":
-            outputs = task.function.tabulate(xs, bank.parameters)
+            outputs = as_regression(task, "A projection").function.tabulate(xs, bank.parameters)
             return torch.stack([(outputs - ys).square(), outputs])
-        inputs, labels = bank.xs.permute(1, 2, 0).contiguous(), bank.ys[..., 0].T.contiguous()
+        inputs = rearrange(bank.xs, "sequence point dim -> point dim sequence").contiguous()
+        labels = rearrange(bank.ys, "sequence point 1 -> point sequence").contiguous()
         nearest_input = xs.new_full((*xs.shape[:2], len(bank.xs)), torch.inf)
         nearest_point, outputs = nearest_input.clone(), torch.zeros_like(nearest_input)
         for input_, label in zip(inputs, labels, strict=True):

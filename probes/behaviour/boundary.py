@@ -8,41 +8,27 @@ import pandas as pd
 import torch
 
 from mechicl.hooks import measurement
-from mechicl.model import Transformer
+from mechicl.model import Model, Transformer
 from mechicl.model.edits import is_hooked
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import largest_labels, run_of
 from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.behaviour.responses import PROMPTS, SIDES, last_prediction, responses_of
+from mechicl.probes.registry import register
 from mechicl.probes.representation.streams import DirectEffect
 from mechicl.report.tables import cell_text as number
 from mechicl.tasks import Task
 
 
 @measurement
-def boundary(
-    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
-) -> pd.DataFrame:
-    """B and α on each side, beside the largest label of training and LayerNorm's hard bound."""
-    responses = responses_of(
-        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
-    )
-    table = pd.DataFrame([response.row(seed) for response in responses])
-    if isinstance(subject, Transformer):
-        table["largest_trained"] = _largest_labels(subject)
-        table["layer_norm_bound"] = layer_norm_bounds(subject)
-    return table
-
-
-@measurement
-def boundary_values(model: Transformer) -> list[float]:
+def boundary_values(model: Model) -> list[float]:
     """B and -B, where they exist, from a few prompts and with no interval."""
     responses = responses_of(partial(last_prediction, model), scalar_task(model, None), 16, 0)
     bounds = [SIDES[response.side] * response.limits()[0] for response in responses]
     return [float(bound) for bound in bounds if not bound.isnan()]
 
 
-def _largest_labels(model: Transformer) -> list[float]:
+def _largest_labels(model: Model) -> list[float]:
     """On each side, among the last 100,000 training sequences."""
     if not (model.origin and model.origin.step):
         return [torch.nan] * 2
@@ -76,9 +62,25 @@ def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
             f"{number(row['B_high'])}) and {plateau}."
         )
         if "largest_trained" in row:
-            sentence += (
-                " Labels in (the end of) training reached "
-                f"{number(row['largest_trained'])}, and the final "
-                f"LayerNorm allows {number(row['layer_norm_bound'])}."
-            )
+            sentence += f" Labels in (the end of) training reached {number(row['largest_trained'])}"
+            if "layer_norm_bound" in row:
+                sentence += f", and the final LayerNorm allows {number(row['layer_norm_bound'])}"
+            sentence += "."
         yield sentence
+
+
+@register(draw=None, findings=boundary_findings, companions=["response-curve", "saturation"])
+@measurement
+def boundary(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """B and α on each side, beside the largest label of training and LayerNorm's hard bound."""
+    responses = responses_of(
+        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
+    )
+    table = pd.DataFrame([response.row(seed) for response in responses])
+    if isinstance(subject, Model):
+        table["largest_trained"] = _largest_labels(subject)
+    if isinstance(subject, Transformer):
+        table["layer_norm_bound"] = layer_norm_bounds(subject)
+    return table

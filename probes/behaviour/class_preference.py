@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 
 from mechicl.errors import NotApplicable
@@ -14,15 +15,44 @@ from mechicl.evaluation.suites import build_tests
 from mechicl.hooks import measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.comparison import (
-    class_estimators,
     guess,
     open_rivals,
     ranking,
-    scalar_task,
+    regression_task,
 )
+from mechicl.probes.registry import register
+from mechicl.report import curves
 from mechicl.tasks import Mixture, Task
+from mechicl.tasks.regression.baselines import class_estimators
 
 
+def _last_quarter(points: int) -> int:
+    return int(0.75 * points)
+
+
+def preference_summary(table: pd.DataFrame) -> pd.DataFrame:
+    """For each test, over the last quarter of the prompt: the closest rivals, and the best one."""
+    rows = []
+    is_late = table["k"] >= _last_quarter(table["k"].max() + 1)
+    for test, late in table[is_late].groupby("test", sort=False):
+        closest = " or ".join(late.loc[late["closest_late"], "rival"].unique())
+        rows.append((test, closest, late.groupby("rival")["error"].mean().idxmin()))
+    return pd.DataFrame(rows, columns=["test", "closest", "lowest_error"])
+
+
+def preference_findings(table: pd.DataFrame) -> Iterator[str]:
+    for row in preference_summary(table).itertuples():
+        yield (
+            f"On {row.test}, with a long context, the model is closest to {row.closest}. "
+            f"The lowest error is {row.lowest_error}'s."
+        )
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return curves(table, "k", "gap", "rival", "test", log_y=True)
+
+
+@register(draw=_draw, findings=preference_findings)
 @measurement
 def class_preference(
     subject: Predictor,
@@ -45,7 +75,7 @@ def class_preference(
     `rivals` are best runs trained on one class each. By default they are the classes' estimators.
     `gap` is the squared difference from the subject and `error` the rival's own, both normalised.
     """
-    task = scalar_task(subject, task)
+    task = regression_task(subject, task)
     if rivals:
         opened = open_rivals(rivals, task)
     elif isinstance(task.function, Mixture):
@@ -63,7 +93,7 @@ def class_preference(
             against = torch.stack([guess(subject, block), block.ys[..., 0]], dim=1)
             means.add((theirs[:, :, None] - against[:, None]).square() / test.task.error_scale)
         result = means.result()
-        late = Estimate(result.draws[:, :, 0, int(0.75 * task.points) :].mean(-1))
+        late = Estimate(result.draws[:, :, 0, _last_quarter(task.points) :].mean(-1))
         closest = ranking(list(opened), late).set_index("candidate")["tied"]
         for index, name in enumerate(opened):
             columns = {"test": test.name, "rival": name, "k": np.arange(task.points)}
@@ -72,22 +102,3 @@ def class_preference(
                 pd.DataFrame(columns | result[index, 0].columns("gap", within=POSITIVE) | errors)
             )
     return pd.concat(tables, ignore_index=True)
-
-
-def preference_summary(table: pd.DataFrame) -> pd.DataFrame:
-    """For each test, over the last quarter of the prompt: the closest rivals, and the best one."""
-    rows = []
-    for test, late in table[table["k"] >= int(0.75 * (table["k"].max() + 1))].groupby(
-        "test", sort=False
-    ):
-        closest = " or ".join(late.loc[late["closest_late"], "rival"].unique())
-        rows.append((test, closest, late.groupby("rival")["error"].mean().idxmin()))
-    return pd.DataFrame(rows, columns=["test", "closest", "lowest_error"])
-
-
-def preference_findings(table: pd.DataFrame) -> Iterator[str]:
-    for row in preference_summary(table).itertuples():
-        yield (
-            f"On {row.test}, with a long context, the model is closest to {row.closest}. "
-            f"The lowest error is {row.lowest_error}'s."
-        )

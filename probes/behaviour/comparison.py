@@ -12,26 +12,19 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.intervals import POSITIVE, Range
-from mechicl.evaluation.predictors import PredictorLike, estimator, name_of, open_all
+from mechicl.evaluation.predictors import PredictorLike, about, estimator, name_of, open_all
 from mechicl.evaluation.scoring import predictions
 from mechicl.predictor import Predictor
 from mechicl.report.figures import dots
 from mechicl.report.tables import cell_text
 from mechicl.tasks import (
-    Affine,
-    FeatureLinear,
-    FunctionClass,
-    GaussianMixture,
-    Linear,
-    Mixture,
     Prompts,
-    ReluNet,
-    SigmoidNet,
-    Sparse,
+    Regression,
+    SquaredError,
     Task,
-    Tree,
 )
-from mechicl.values import naming
+from mechicl.tasks.regression.task import as_regression
+from mechicl.tasks.shifts import later_half
 
 # Differences under this are rounding, whatever their interval says.
 NEGLIGIBLE = 1e-8
@@ -45,13 +38,21 @@ def scalar_task(subject: Predictor, task: Task | None) -> Task:
 
     Every probe of a Predictor starts here, so this is where one that looks ahead is refused.
     """
-    task = task or getattr(subject, "task", None) or Task()
-    if task.has_word_labels:
+    task = task or about(subject).task or Task()
+    has_words = isinstance(task, Regression) and task.has_word_labels
+    if has_words or task.y_dim != 1:
         raise NotApplicable("This probe needs a task with scalar labels.")
+    if not isinstance(task.objective, SquaredError):
+        raise NotApplicable(f"This probe needs squared error, and not {task.objective.name}.")
     if task.points < 6:
         raise NotApplicable("This probe needs prompts of at least 6 points.")
     require_causal(name_of(subject), subject, task)
     return task
+
+
+def regression_task(subject: Predictor, task: Task | None) -> Regression:
+    """As `scalar_task`, for a probe that draws or changes the task's functions."""
+    return as_regression(scalar_task(subject, task), "This probe")
 
 
 def guess(predictor: Predictor, prompts: Prompts) -> Tensor:
@@ -61,7 +62,7 @@ def guess(predictor: Predictor, prompts: Prompts) -> Tensor:
 
 def fitted_clip(subject: Predictor, task: Task, samples: Sequence[Prompts]) -> dict[str, Predictor]:
     """By name: least squares, clipped at the bound that best fits the subject on `samples`."""
-    later = slice(task.points // 2, None)
+    later = later_half(task.points)
     theirs, exact = (
         torch.cat([guess(each, prompts)[:, later] for prompts in samples])
         for each in (subject, estimator("least-squares", task))
@@ -108,24 +109,6 @@ def open_rivals(candidates: Sequence[PredictorLike], task: Task) -> dict[str, Pr
     for name, each in opened.items():
         require_causal(name, each, task)
     return opened
-
-
-def class_estimators(function: FunctionClass) -> list[str]:
-    """The estimators made for a class, the most exact first."""
-    if isinstance(function, Mixture):
-        return [name for member in function.of for name in class_estimators(member)]
-    if isinstance(function, Tree):
-        return [f"decision-tree:depth={function.depth}"]
-    names = ["lasso"] * isinstance(function, Sparse)
-    if isinstance(function, FeatureLinear) and not isinstance(function, Linear | Affine):
-        names.append(naming("least-squares", features=function))
-    elif isinstance(function, FeatureLinear):
-        names.append("least-squares")
-    if isinstance(function, FeatureLinear | ReluNet | SigmoidNet) and not isinstance(
-        function, GaussianMixture
-    ):
-        names.append(naming("gradient-descent", function=function))
-    return names
 
 
 def relative_gap(first: Tensor, second: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from mechicl.evaluation.intervals import POSITIVE
 from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import FACTORS
-from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.probes.behaviour.comparison import guess, regression_task
+from mechicl.probes.registry import register
+from mechicl.report import dots
 from mechicl.report.tables import cell_text as number
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
@@ -19,6 +22,29 @@ from mechicl.tasks.regression.distributions import normal, uniform
 from mechicl.tasks.regression.suites import widenings
 
 
+def _reordered(prompts: Prompts, order: Tensor) -> Prompts:
+    with_query = torch.nn.functional.pad(order, (0, 1), value=prompts.xs.shape[1] - 1)[..., None]
+    xs, ys = (values.take_along_dim(with_query, dim=1) for values in (prompts.xs, prompts.ys))
+    return Prompts(xs, ys, ys)
+
+
+def context_findings(table: pd.DataFrame) -> Iterator[str]:
+    change = table.drop_duplicates("context").set_index("context")["change"].map(number)
+    yield (
+        f"Relative to y², shuffling the context moves the prediction by {change['shuffled']}, and "
+        f"keeping only its last 3 points by {change['only the last 3']}."
+    )
+    yield (
+        f"Nudging the first 3 labels moves it by {change['first 3 labels nudged']}, and the "
+        f"last 3 by {change['last 3 labels nudged']}."
+    )
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return dots(table, "context", "change", "test", log=True)
+
+
+@register(draw=_draw, findings=context_findings)
 @measurement
 def context_use(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
@@ -27,7 +53,7 @@ def context_use(
 
     `change` is the mean squared move, relative to y². A nudge adds noise of a tenth of y's size.
     """
-    task = scalar_task(subject, task)
+    task = regression_task(subject, task)
     rng, count, tables = generator(Stream.RESAMPLE, seed), task.points - 1, []
     for test, each in widenings(task, FACTORS[:2]).items():
         drawn = each.prompts(prompts, seed)
@@ -50,21 +76,3 @@ def context_use(
         change = Estimate(means[:, 1:] / means[:, :1]).columns("change", within=POSITIVE)
         tables.append(pd.DataFrame({"test": test, "context": list(variants)} | change))
     return pd.concat(tables, ignore_index=True)
-
-
-def _reordered(prompts: Prompts, order: Tensor) -> Prompts:
-    with_query = torch.nn.functional.pad(order, (0, 1), value=prompts.xs.shape[1] - 1)[..., None]
-    xs, ys = (values.take_along_dim(with_query, dim=1) for values in (prompts.xs, prompts.ys))
-    return Prompts(xs, ys, ys)
-
-
-def context_findings(table: pd.DataFrame) -> Iterator[str]:
-    change = table.drop_duplicates("context").set_index("context")["change"].map(number)
-    yield (
-        f"Relative to y², shuffling the context moves the prediction by {change['shuffled']}, and "
-        f"keeping only its last 3 points by {change['only the last 3']}."
-    )
-    yield (
-        f"Nudging the first 3 labels moves it by {change['first 3 labels nudged']}, and the "
-        f"last 3 by {change['last 3 labels nudged']}."
-    )

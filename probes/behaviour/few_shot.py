@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from einops import rearrange
 from torch import Generator, Tensor
 
 from mechicl.errors import UserError
@@ -33,4 +34,5 @@ def few_shot(
 
 def answers(model: LanguageModel, scripts: Sequence[Script], lengths: int) -> Tensor:
     """[measure, prompt, context length, candidate], with the measures of `Answer`."""
-    return torch.tensor(answer(model, scripts)).unflatten(1, (lengths, -1)).movedim(-1, 0)
+    axes = "prompt (k candidate) measure -> measure prompt k candidate"
+    return rearrange(torch.tensor(answer(model, scripts)), axes, k=lengths)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
@@ -12,12 +13,31 @@ from mechicl.evaluation.estimates import mean_of
 from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import with_interval
-from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.probes.behaviour.comparison import guess, regression_task
+from mechicl.probes.registry import register
+from mechicl.report import curves
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
 from mechicl.tasks.regression.distributions import normal
+from mechicl.tasks.shifts import later_half
 
 
+def hole_findings(table: pd.DataFrame) -> Iterator[str]:
+    row = table[table["radius"] == 0.5].iloc[0]
+    yield (
+        f"Halfway from the hole's centre, the pull towards its edge is "
+        f"{with_interval(row, 'pull')}, where 1 is all the way."
+    )
+    if np.isfinite(row["excess"]):
+        excess = with_interval(row, "excess", "excess_")
+        yield f"Beyond the pull where there is no hole, it is {excess}."
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return curves(table, "radius", "pull")
+
+
+@register(draw=_draw, findings=hole_findings)
 @measurement
 def hole(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
@@ -28,11 +48,11 @@ def hole(
     centre as the true one, and 1 if it lies on the edge. Any bias gives some pull, so `excess`
     subtracts the pull in the mirror-image ball, which training did cover.
     """
-    task = scalar_task(subject, task)
+    task = regression_task(subject, task)
     ball, function = task.coefficients, task.function
     if not (isinstance(ball, Holed) and isinstance(function, FeatureLinear)):
         raise NotApplicable("This test needs a run with held-out coefficients, such as lines-hole.")
-    later, centre = slice(task.points // 2, None), torch.tensor(ball.centre)
+    later, centre = later_half(task.points), torch.tensor(ball.centre)
     if task.points - later.start < len(centre):
         raise NotApplicable("This test needs at least twice as many points as coefficients.")
     rng, xs, rows = generator(Stream.TEST, f"hole{seed}"), task.prompts(prompts, seed).xs, []
@@ -56,14 +76,3 @@ def hole(
             row |= dict.fromkeys(("excess", "excess_low", "excess_high"), torch.nan)
         rows.append(row)
     return pd.DataFrame(rows)
-
-
-def hole_findings(table: pd.DataFrame) -> Iterator[str]:
-    row = table[table["radius"] == 0.5].iloc[0]
-    yield (
-        f"Halfway from the hole's centre, the pull towards its edge is "
-        f"{with_interval(row, 'pull')}, where 1 is all the way."
-    )
-    if np.isfinite(row["excess"]):
-        excess = with_interval(row, "excess", "excess_")
-        yield f"Beyond the pull where there is no hole, it is {excess}."

@@ -18,11 +18,13 @@ from mechicl.probes.behaviour.bank import (
     run_of,
     with_interval,
 )
-from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.probes.behaviour.comparison import guess, regression_task
+from mechicl.probes.registry import register
 from mechicl.report.tables import cell_text as number
 from mechicl.store import Run
 from mechicl.store.stream import sequences_seen
 from mechicl.tasks.regression.suites import widenings
+from mechicl.tasks.shifts import later_half
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -35,6 +37,18 @@ def _correlation(first: Tensor, second: Tensor) -> Estimate:
     return Estimate((ab - a * b) / ((aa - a**2) * (bb - b**2)).sqrt())
 
 
+def nearest_findings(table: pd.DataFrame) -> Iterator[str]:
+    for _, row in table.iterrows():
+        verdict = "is" if row["excess_low"] > 0 else "is not"
+        yield (
+            f"On “{row['test']}”, given the labels' size, error and distance to the training "
+            f"sequences correlate by {with_interval(row, 'correlation')}. That {verdict} "
+            "clearly more than for sequences that training never used "
+            f"({number(row['unseen_bank'])})."
+        )
+
+
+@register(draw=None, findings=nearest_findings)
 @measurement
 def nearest_sequences(
     subject: Predictor,
@@ -52,7 +66,7 @@ def nearest_sequences(
     many sequences that training never used. Only the `excess` is owed to the training sequences.
     """
     source = run_of(subject, run)
-    task = scalar_task(subject, source.spec.task)
+    task = regression_task(subject, source.spec.task)
     if prompts < 50:
         raise NotApplicable("A partial correlation needs at least 50 prompts.")
     size, rows = bank_size(source, distance, bank), []
@@ -62,7 +76,9 @@ def nearest_sequences(
     for test, each in widenings(task, FACTORS[:2]).items():
         drawn = each.prompts(prompts, seed)
         labels = drawn.ys[..., 0].double()
-        error = _ranks((guess(subject, drawn) - labels)[:, task.points // 2 :].square().mean(1))
+        error = _ranks(
+            (guess(subject, drawn) - labels)[:, later_half(task.points)].square().mean(1)
+        )
         apart = [_ranks(bank.nearest(drawn.xs, drawn.ys)) for bank in banks]
         sizes = torch.stack(
             [_ranks(s) for s in (labels.norm(dim=1), labels.abs().amax(1), labels.std(1))], 1
@@ -78,14 +94,3 @@ def nearest_sequences(
             | Estimate(seen.draws - unseen.draws).columns("excess", "excess_")
         )
     return pd.DataFrame(rows)
-
-
-def nearest_findings(table: pd.DataFrame) -> Iterator[str]:
-    for _, row in table.iterrows():
-        verdict = "is" if row["excess_low"] > 0 else "is not"
-        yield (
-            f"On “{row['test']}”, given the labels' size, error and distance to the training "
-            f"sequences correlate by {with_interval(row, 'correlation')}. That {verdict} "
-            "clearly more than for sequences that training never used "
-            f"({number(row['unseen_bank'])})."
-        )

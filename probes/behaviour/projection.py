@@ -9,11 +9,20 @@ from mechicl.evaluation.predictors import estimator
 from mechicl.hooks import measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import DISTANCES, FACTORS, bank_size, fit_projection, run_of
-from mechicl.probes.behaviour.comparison import fitted_clip, guess, ranking, scalar_task
+from mechicl.probes.behaviour.comparison import (
+    fitted_clip,
+    guess,
+    ranking,
+    ranking_findings,
+    rankings,
+    regression_task,
+)
+from mechicl.probes.registry import register
 from mechicl.progress import Progress
 from mechicl.seeding import Stream
 from mechicl.store import Run
 from mechicl.tasks.regression.suites import widenings
+from mechicl.tasks.shifts import later_half
 
 # Two predictors disagree on a prompt if their mean squared difference is this share of y².
 DISAGREEMENT = 0.01
@@ -21,6 +30,12 @@ FEWEST_PROMPTS = 10
 _FIT_PROMPTS = 16
 
 
+@register(
+    name="projection",
+    draw=rankings,
+    findings=ranking_findings,
+    companions=["nearest-sequences", "hole", "context-use"],
+)
 @measurement
 def projection_agreement(
     subject: Predictor,
@@ -35,10 +50,10 @@ def projection_agreement(
     The gap is the mean squared difference over the later half of a prompt, relative to y² there.
     """
     source = run_of(subject, run)
-    task = scalar_task(subject, source.spec.task)
+    task = regression_task(subject, source.spec.task)
     tasks = widenings(task, FACTORS)
     samples = [each.prompts(_FIT_PROMPTS, seed, Stream.REFERENCE) for each in tasks.values()]
-    later, tables = slice(task.points // 2, None), []
+    later, tables = later_half(task.points), []
     with Progress("Projecting", len(DISTANCES) + len(tasks)) as progress:
         fits = [
             fit_projection(subject, source, d, samples, bank_size(source, d, bank))
@@ -54,13 +69,10 @@ def projection_agreement(
             gaps, count = RunningMean(), 0
             for block in each.blocks(prompts, seed):
                 guesses = {key: guess(rival, block)[:, later] for key, rival in rivals.items()}
-                own, power = (
-                    guess(subject, block)[:, later],
-                    block.ys[:, later].square().mean((1, 2)),
-                )
-                apart = (guesses[closest] - guesses["least-squares"]).square().mean(
-                    1
-                ) > DISAGREEMENT * power
+                own = guess(subject, block)[:, later]
+                power = block.ys[:, later].square().mean((1, 2))
+                disagreement = (guesses[closest] - guesses["least-squares"]).square().mean(1)
+                apart = disagreement > DISAGREEMENT * power
                 squares = torch.stack(
                     [(other - own).square().mean(1) / power for other in guesses.values()], 1
                 )

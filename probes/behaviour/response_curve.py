@@ -10,22 +10,12 @@ from mechicl.hooks import measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.behaviour.responses import PROMPTS, last_prediction, responses_of
+from mechicl.probes.registry import register
 from mechicl.report.figures import COLOURS, curves
 from mechicl.tasks import Task
 
 
-@measurement
-def response_curve(
-    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
-) -> pd.DataFrame:
-    """The median prediction and its quartiles at each size of label, and the regime there."""
-    responses = responses_of(
-        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
-    )
-    return pd.concat([response.table() for response in responses], ignore_index=True)
-
-
-def response(table: pd.DataFrame) -> list[go.Figure]:
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
     sign = np.sign(table["label"])
     turned = table[["prediction", "low", "high"]].mul(sign, axis=0)
     turned[["low", "high"]] = np.sort(turned[["low", "high"]], axis=1)
@@ -49,3 +39,15 @@ def response(table: pd.DataFrame) -> list[go.Figure]:
             x=ideal, y=ideal, name="exact", mode="lines", line={"color": "#777777", "dash": "dot"}
         )
     return figures
+
+
+@register(draw=_draw)
+@measurement
+def response_curve(
+    subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """The median prediction and its quartiles at each size of label, and the regime there."""
+    responses = responses_of(
+        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
+    )
+    return pd.concat([response.table() for response in responses], ignore_index=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from torch import Generator
 
@@ -12,6 +13,8 @@ from mechicl.language import LanguageModel
 from mechicl.language.corpus import WORD_LISTS, reverse, word_pairs
 from mechicl.probes.behaviour.accuracies import by_length, late_rows
 from mechicl.probes.behaviour.few_shot import PROMPTS, answers, few_shot, prompt_generator
+from mechicl.probes.registry import register
+from mechicl.report import curves
 
 
 def _choose(count: int, among: int, rng: Generator, what: str) -> list[int]:
@@ -22,6 +25,21 @@ def _choose(count: int, among: int, rng: Generator, what: str) -> list[int]:
     return torch.randperm(among, generator=rng)[:count].tolist()
 
 
+def reversed_findings(table: pd.DataFrame) -> Iterator[str]:
+    for words, rows in late_rows(table).groupby("words", sort=False):
+        means = rows.groupby("answer", sort=False)["accuracy"].mean()
+        yield (
+            f"{words}, over the later half of the prompt: "
+            + "; ".join(f"{a} {v:.2f}" for a, v in means.items())
+            + "."
+        )
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return curves(table, "k", "accuracy", "answer", "words")
+
+
+@register(draw=_draw, findings=reversed_findings)
 def reversed_labels(
     model: LanguageModel,
     *,
@@ -60,13 +78,3 @@ def reversed_labels(
             table = by_length(shares, words=str(source), answer=name)
             tables.append(table.assign(exact=(shares == 1).float().mean(0).numpy()))
     return pd.concat(tables, ignore_index=True)
-
-
-def reversed_findings(table: pd.DataFrame) -> Iterator[str]:
-    for words, rows in late_rows(table).groupby("words", sort=False):
-        means = rows.groupby("answer", sort=False)["accuracy"].mean()
-        yield (
-            f"{words}, over the later half of the prompt: "
-            + "; ".join(f"{a} {v:.2f}" for a, v in means.items())
-            + "."
-        )

@@ -12,13 +12,14 @@ from mechicl.evaluation.estimates import mean_of
 from mechicl.evaluation.intervals import SHARE
 from mechicl.language import LanguageModel, Question, Script
 from mechicl.probes.behaviour.accuracies import (
-    _later_half,
     by_length,
     difference_columns,
     late_rows,
 )
 from mechicl.probes.behaviour.few_shot import PROMPTS, answers, prompt_generator
+from mechicl.probes.registry import register
 from mechicl.report.figures import curves
+from mechicl.tasks.shifts import later_half
 
 CLASSES, VOCABULARY, FEATURES, LABEL_OFFSET = 10, 1000, 30, 10_000
 
@@ -60,32 +61,6 @@ def commonest_label_correct(classes: Tensor) -> Tensor:
     return ((seen.cumsum(1) - seen).argmax(-1) == classes).float()
 
 
-def synthetic_words(
-    model: LanguageModel, *, examples: int = 100, prompts: int = PROMPTS, seed: int = 0
-) -> pd.DataFrame:
-    """Accuracy among ten labels that a random linear map of the model's own embeddings assigns.
-
-    In retrieval the same ten words repeat. Classes are not equally common, so beside chance stands
-    the accuracy of always answering the label seen most often so far. `late_excess` is the
-    model's lead over that, on the same prompts.
-    """
-    tables = []
-    for task in ("classification", "retrieval"):
-        scripts, classes = synthetic_scripts(model, task == "retrieval", examples, prompts, seed)
-        correct = synthetic_correct(model, scripts, classes)
-        commonest, later = commonest_label_correct(classes), _later_half(examples + 1)
-        late = commonest[:, later]
-        tables.append(
-            by_length(correct, task=task).assign(
-                chance=1 / CLASSES,
-                commonest_label=commonest.mean(0).numpy(),
-                **mean_of(late.mean(1)).columns("late_commonest", "late_commonest_", SHARE),
-                **difference_columns(correct[:, later] - late, "late_excess", "late_excess_"),
-            )
-        )
-    return pd.concat(tables, ignore_index=True)
-
-
 def _with_levels(table: pd.DataFrame, by: str, levels: dict[str, str]) -> pd.DataFrame:
     """Add columns that hold reference levels as series of their own."""
     lines = [
@@ -114,3 +89,30 @@ def synthetic_findings(table: pd.DataFrame) -> Iterator[str]:
             f"over that is {row['late_excess']:+.2f} [{row['late_excess_low']:+.2f}, "
             f"{row['late_excess_high']:+.2f}]."
         )
+
+
+@register(draw=synthetic, findings=synthetic_findings)
+def synthetic_words(
+    model: LanguageModel, *, examples: int = 100, prompts: int = PROMPTS, seed: int = 0
+) -> pd.DataFrame:
+    """Accuracy among ten labels that a random linear map of the model's own embeddings assigns.
+
+    In retrieval the same ten words repeat. Classes are not equally common, so beside chance stands
+    the accuracy of always answering the label seen most often so far. `late_excess` is the
+    model's lead over that, on the same prompts.
+    """
+    tables = []
+    for task in ("classification", "retrieval"):
+        scripts, classes = synthetic_scripts(model, task == "retrieval", examples, prompts, seed)
+        correct = synthetic_correct(model, scripts, classes)
+        commonest, later = commonest_label_correct(classes), later_half(examples + 1)
+        late = commonest[:, later]
+        tables.append(
+            by_length(correct, task=task).assign(
+                chance=1 / CLASSES,
+                commonest_label=commonest.mean(0).numpy(),
+                **mean_of(late.mean(1)).columns("late_commonest", "late_commonest_", SHARE),
+                **difference_columns(correct[:, later] - late, "late_excess", "late_excess_"),
+            )
+        )
+    return pd.concat(tables, ignore_index=True)

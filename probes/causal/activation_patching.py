@@ -6,11 +6,9 @@ from typing import Any, Literal
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechicl.errors import look_up
-from mechicl.hooks import all_sites, at_each_layer, require_heads
-from mechicl.model import Transformer
-from mechicl.model.tokens import token_names
-from mechicl.probes.attention.patterns import head_names
+from mechicl.errors import NotApplicable, look_up
+from mechicl.hooks import require_heads
+from mechicl.model import Model
 from mechicl.probes.causal.patching import (
     PROMPTS,
     Corruption,
@@ -20,6 +18,9 @@ from mechicl.probes.causal.patching import (
     overwrite,
     token_pairs,
 )
+from mechicl.probes.registry import register
+from mechicl.probes.representation.streams import depths
+from mechicl.probes.tables import head_names
 from mechicl.report.figures import heatmaps
 
 
@@ -32,8 +33,27 @@ def _copy_over(columns: dict[str, Any], layer: int, hook: str, where: tuple[Any,
     )
 
 
+def _entering_streams(model: Model) -> dict[int, str]:
+    """The hook point of the stream that enters each block, or else of what left the one before."""
+    parts, after = dict(model.named_parts()), depths(model)
+    hooks = {}
+    for layer in (site.layer for site in model.sites("resid")):
+        own = f"blocks.{layer}.hook_resid_pre"
+        if hook := own if own in parts else after.get(layer):
+            hooks[layer] = hook
+    return hooks
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    if "position" in table and "head" in table:
+        return heatmaps(table.assign(head=head_names(table)), "token", "head", "recovered")
+    across = next(name for name in ("token", "head", "part") if name in table)
+    return heatmaps(table, across, "layer", "recovered")
+
+
+@register(draw=_draw)
 def activation_patching(
-    model: Transformer,
+    model: Model,
     clean: Pair | None = None,
     corrupted: Pair | None = None,
     *,
@@ -48,10 +68,11 @@ def activation_patching(
     only the parts that carry what was corrupted.
     """
     points = model.task.points if clean is None else len(clean[0][0])
-    tokens = [({"position": i, "token": name}, i) for i, name in enumerate(token_names(points))]
-    heads, everywhere = all_sites(model, "head"), slice(None)
-    layers = all_sites(model, "attn") + all_sites(model, "mlp")
-    streams = enumerate(at_each_layer(model, "hook_resid_pre"))
+    names = model.layout.token_names(points)
+    tokens = [({"position": i, "token": name}, i) for i, name in enumerate(names)]
+    heads, everywhere = model.sites("head"), slice(None)
+    layers = model.sites("attn") + model.sites("mlp")
+    streams = _entering_streams(model).items()
     kinds = {
         "head": (
             _copy_over({"head": s.head}, s.layer, s.hook, (everywhere, s.head)) for s in heads
@@ -69,12 +90,7 @@ def activation_patching(
     patches = list(look_up("kind of patching", by, kinds))
     if by.startswith("head"):
         require_heads(model)
+    if not patches:
+        raise NotApplicable(f"{model.name} has no sites to patch by {by}.")
     pairs = token_pairs(model, clean, corrupted, corrupt, prompts, seed)
     return apply_patches(model, patches, {patch.hook for patch in patches}, pairs)
-
-
-def patches(table: pd.DataFrame) -> list[go.Figure]:
-    if "position" in table and "head" in table:
-        return heatmaps(table.assign(head=head_names(table)), "token", "head", "recovered")
-    across = next(name for name in ("token", "head", "part") if name in table)
-    return heatmaps(table, across, "layer", "recovered")

@@ -11,13 +11,14 @@ from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.scoring import score, summarise
 from mechicl.hooks import Ablator, Intervention
-from mechicl.predictor import Inputs, Labels, at_each_query
+from mechicl.predictor import at_each_query
 from mechicl.tasks import Prompts
+from mechicl.tasks.prompts import Points
 
 
 @dataclass(frozen=True)
 class Effects:
-    """Errors on the same prompts: of predicting 0, of the intact model, and of each ablation."""
+    """Errors on the same prompts: of the trivial predictor, the intact model and each ablation."""
 
     zero: Estimate
     intact: Estimate
@@ -37,7 +38,7 @@ def measure_effects(
 ) -> Effects:
     everything = [Intervention(()), *interventions]
 
-    def predict(xs: Inputs, ys: Labels) -> Tensor:
+    def predict(xs: Points, ys: Points) -> Tensor:
         return ablator.predict(everything, xs, ys)
 
     def panel(p: Prompts) -> Tensor:
@@ -46,7 +47,8 @@ def measure_effects(
             if p.queries is None
             else at_each_query(predict, p.xs, p.ys, p.queries)
         )
-        return torch.cat([torch.zeros_like(ablated[:1]), ablated])
+        trivial = test.task.objective.trivial(p.targets).to(ablated)
+        return torch.cat([trivial[None], ablated])
 
     errors = summarise(score(panel, test, prompts, seed), test)
     return Effects(errors[0], errors[1], errors[2:])

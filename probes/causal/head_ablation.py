@@ -3,15 +3,17 @@
 import pandas as pd
 
 from mechicl.evaluation import Test
-from mechicl.hooks import PROMPTS, Ablator, Intervention, Mode, all_sites, require_heads
-from mechicl.model import Transformer
-from mechicl.model.tokens import TokenKind
+from mechicl.hooks import PROMPTS, Ablator, Intervention, Mode, require_heads
+from mechicl.model import Model
+from mechicl.probes.attention.patterns import head_score
 from mechicl.probes.causal.effects import measure_effects
 from mechicl.tasks import Task
+from mechicl.tasks.layouts import TokenKind
 
 
+@head_score(needs=[require_heads])
 def head_ablation(
-    model: Transformer,
+    model: Model,
     *,
     mode: Mode = "mean",
     tokens: TokenKind = "all",
@@ -20,8 +22,7 @@ def head_ablation(
     task: Task | None = None,
 ) -> pd.DataFrame:
     """The rise in error when each head alone is replaced."""
-    require_heads(model)
-    heads = all_sites(model, "head")
+    heads = model.sites("head")
     interventions = [Intervention((head,), mode, tokens) for head in heads]
     effects = measure_effects(
         Ablator(model, seed=seed), interventions, Test("", task or model.task), prompts, seed

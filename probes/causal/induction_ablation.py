@@ -7,7 +7,8 @@ from torch import Tensor
 from mechicl.errors import NotApplicable, UserError
 from mechicl.hooks import Intervention, Site, edits_for, hooked
 from mechicl.language import LanguageModel
-from mechicl.probes.attention.language import PROMPTS, prefix_matching
+from mechicl.probes.attention.prefix_matching import prefix_matching
+from mechicl.probes.attention.scoring import TEXT_PROMPTS
 from mechicl.probes.behaviour.accuracies import difference_columns
 from mechicl.probes.behaviour.synthetic_words import (
     CLASSES,
@@ -16,10 +17,12 @@ from mechicl.probes.behaviour.synthetic_words import (
     synthetic_scripts,
 )
 from mechicl.probes.causal.controls import with_clear_pattern, with_controls
+from mechicl.probes.registry import register
 
 
+@register(draw=None)
 def induction_ablation(
-    model: LanguageModel, *, examples: int = 20, prompts: int = PROMPTS, seed: int = 0
+    model: LanguageModel, *, examples: int = 20, prompts: int = TEXT_PROMPTS, seed: int = 0
 ) -> pd.DataFrame:
     """Retrieval accuracy with the induction heads zeroed, and with as many others of their layers.
 

@@ -9,15 +9,33 @@ from mechicl.hooks import PROMPTS, Ablator, Intervention, head_site
 from mechicl.model import Transformer
 from mechicl.probes.attention.composition import composition
 from mechicl.probes.attention.copying import copying
-from mechicl.probes.attention.patterns import head_names
 from mechicl.probes.attention.prefix_matching import prefix_matching
 from mechicl.probes.attention.previous_token import previous_token
+from mechicl.probes.attention.scoring import require_patterns
 from mechicl.probes.causal.controls import with_clear_pattern
 from mechicl.probes.causal.effects import measure_effects
+from mechicl.probes.registry import register
+from mechicl.probes.tables import head_names
 from mechicl.report.tables import cell_text as number
 from mechicl.tasks import Task
 
 
+def induction_findings(table: pd.DataFrame) -> Iterator[str]:
+    if table.empty:
+        yield "No induction head was found."
+        return
+    for name, row in zip(head_names(table), table.itertuples(), strict=True):
+        yield (
+            f"{name} is an induction head (prefix matching {number(row.score)}), fed by "
+            f"{row.fed_by or 'no previous-token head'}."
+        )
+    yield (
+        f"Mean-ablating all of these takes the error from {number(row.error)} "
+        f"to {number(row.error_without_all)}."
+    )
+
+
+@register(draw=None, findings=induction_findings, needs=[require_patterns], value="score")
 def induction_heads(
     model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
@@ -60,18 +78,3 @@ def induction_heads(
             )
     columns = ["layer", "head", "score", "chance", "copying", "fed_by", "error"]
     return pd.DataFrame(rows, columns=[*columns, "error_without_it", "error_without_all"])
-
-
-def induction_findings(table: pd.DataFrame) -> Iterator[str]:
-    if table.empty:
-        yield "No induction head was found."
-        return
-    for name, row in zip(head_names(table), table.itertuples(), strict=True):
-        yield (
-            f"{name} is an induction head (prefix matching {number(row.score)}), fed by "
-            f"{row.fed_by or 'no previous-token head'}."
-        )
-    yield (
-        f"Mean-ablating all of these takes the error from {number(row.error)} "
-        f"to {number(row.error_without_all)}."
-    )

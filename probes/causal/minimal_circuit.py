@@ -3,22 +3,48 @@
 from collections.abc import Iterator
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate
-from mechicl.hooks import PROMPTS, Ablator, Intervention, Mode, Site, all_sites, require_heads
-from mechicl.model import Transformer
-from mechicl.probes.attention.patterns import head_names
+from mechicl.hooks import PROMPTS, Ablator, Intervention, Mode, Site, require_heads
+from mechicl.model import Model
 from mechicl.probes.causal.effects import Effects, measure_effects
+from mechicl.probes.registry import register
+from mechicl.probes.tables import head_names
+from mechicl.report import heatmaps
 from mechicl.report.tables import cell_text as number
 from mechicl.report.tables import interval_text
 from mechicl.tasks import Task
 
 
+def _share_kept(model: Model, effects: Effects) -> Estimate:
+    gain = effects.zero.draws - effects.intact.draws
+    if gain[0] <= 0:
+        trivial = model.task.objective.trivial_name
+        raise NotApplicable(f"{model.name} does no better than {trivial}: it has no circuit.")
+    return Estimate((effects.zero.draws[:, None] - effects.ablated.draws) / gain[:, None])
+
+
+def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
+    names, row = head_names(table[table["in_circuit"]]), table.iloc[0]
+    percent = interval_text(100 * row["low"], 100 * row["high"])
+    yield (
+        f"{len(names)} of {len(table)} heads ({', '.join(names)}) keep {row['kept']:.1%} of the "
+        f"gain over {table.attrs['trivial_name']} on fresh prompts (in percent, {percent}). Their "
+        f"error is {number(row['error'])}, and that of all heads {number(row['intact'])}."
+    )
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return heatmaps(table.astype({"in_circuit": float}), "head", "layer", "in_circuit")
+
+
+@register(draw=_draw, findings=circuit_findings, needs=[require_heads], value="kept")
 def minimal_circuit(
-    model: Transformer,
+    model: Model,
     *,
     keep: float = 0.9,
     mode: Mode = "mean",
@@ -26,18 +52,17 @@ def minimal_circuit(
     seed: int = 0,
     task: Task | None = None,
 ) -> pd.DataFrame:
-    """A set of heads that keeps the share `keep` of the model's gain over predicting 0.
+    """A set of heads that keeps the share `keep` of the model's gain over the trivial predictor.
 
     The search is greedy: no head can be dropped from the result, but a smaller set may exist.
     `kept` is measured on prompts that the search never saw.
     """
-    require_heads(model)
     if not 0 < keep <= 1:
         raise UserError(f"keep must be above 0 and at most 1, got {keep}.")
     ablator, test, every = (
         Ablator(model, seed=seed),
         Test("", task or model.task),
-        all_sites(model, "head"),
+        model.sites("head"),
     )
 
     def without(removals: list[list[Site]], on_seed: int) -> Effects:
@@ -62,21 +87,6 @@ def minimal_circuit(
     table = pd.DataFrame(rows, columns=["layer", "head", "in_circuit"])
     effects = without([removed], seed)
     errors = effects.table().iloc[0][["error", "intact", "zero_error"]]
-    return table.assign(**_share_kept(model, effects)[0].columns("kept"), **errors)
-
-
-def _share_kept(model: Transformer, effects: Effects) -> Estimate:
-    gain = effects.zero.draws - effects.intact.draws
-    if gain[0] <= 0:
-        raise NotApplicable(f"{model.name} does no better than predicting 0: it has no circuit.")
-    return Estimate((effects.zero.draws[:, None] - effects.ablated.draws) / gain[:, None])
-
-
-def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
-    names, row = head_names(table[table["in_circuit"]]), table.iloc[0]
-    percent = interval_text(100 * row["low"], 100 * row["high"])
-    yield (
-        f"{len(names)} of {len(table)} heads ({', '.join(names)}) keep {row['kept']:.1%} of the "
-        f"gain over predicting 0 on fresh prompts (in percent, {percent}). Their "
-        f"error is {number(row['error'])}, and that of all heads {number(row['intact'])}."
-    )
+    table = table.assign(**_share_kept(model, effects)[0].columns("kept"), **errors)
+    table.attrs["trivial_name"] = model.task.objective.trivial_name
+    return table

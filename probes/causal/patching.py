@@ -11,15 +11,16 @@ from torch import Generator, Tensor
 
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.evaluation.estimates import Estimate, RunningMean
-from mechicl.hooks import LABEL_SCALE, Edit, Replay, Site, all_sites, hooked, measurement, record
-from mechicl.model import Transformer
-from mechicl.model.tokens import Tokens
-from mechicl.predictor import Inputs, Labels
+from mechicl.hooks import LABEL_SCALE, Edit, Replay, Site, hooked, measurement, record
+from mechicl.model import Model
+from mechicl.probes.representation.streams import centred
 from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
-from mechicl.tasks import Prompts, Task
+from mechicl.tasks import Prompts, Regression, Task
+from mechicl.tasks.layouts import Symbols, Tokens
+from mechicl.tasks.prompts import Points
 
-Pair: TypeAlias = tuple[Inputs, Labels]
+Pair: TypeAlias = tuple[Points, Points]
 Cache: TypeAlias = dict[str, Tensor]
 Corruption: TypeAlias = Literal["labels", "inputs"]
 PROMPTS = 64
@@ -30,13 +31,13 @@ _ROUNDING = 1e-8
 class Passes:
     """One batch of corrupted `tokens`, and the activations of their `clean` counterparts."""
 
-    def __init__(self, model: Transformer, tokens: Tokens, clean: Cache) -> None:
+    def __init__(self, model: Model, tokens: Tokens, clean: Cache) -> None:
         self.model, self.tokens, self.clean = model, tokens, clean
         self._latest: dict[Site, Cache] = {}
 
     @cached_property
     def _outputs(self) -> Cache:
-        sites = all_sites(self.model, "attn") + all_sites(self.model, "mlp")
+        sites = self.model.sites("attn") + self.model.sites("mlp")
         return record(self.model, self.tokens, [site.hook for site in sites])[1]
 
     def direct_from(self, sender: Site) -> Cache:
@@ -49,7 +50,7 @@ class Passes:
             }
             where = (slice(None), sender.head)
             edits[sender.hook] = partial(overwrite, where, self.clean[sender.hook])
-            later = range(sender.layer + 1, len(self.model.blocks))
+            later = {s.layer for s in self.model.sites("head") if s.layer > sender.layer}
             names = [input_hook(layer, kind) for layer in later for kind in "QKV"]
             with hooked(self.model, edits):
                 self._latest = {sender: record(self.model, self.tokens, names)[1]}
@@ -70,16 +71,20 @@ class Patch(NamedTuple):
 
 
 def _other_labels(task: Task, prompts: Prompts, rng: Generator) -> Pair:
-    return prompts.xs, task.relabel(prompts.xs, rng)
+    if isinstance(task, Regression):
+        return prompts.xs, task.relabel(prompts.xs, rng)
+    if isinstance(task.layout, Symbols):  # the labels are the context's own tokens
+        return _other_inputs(task, prompts, rng)
+    return prompts.xs, task.held_out().sample(len(prompts.xs), rng).ys
 
 
 def _other_inputs(task: Task, prompts: Prompts, rng: Generator) -> Pair:
-    context = task.sample(len(prompts.xs), rng).xs[:, :-1]
+    context = task.held_out().sample(len(prompts.xs), rng).xs[:, :-1]
     return torch.cat([context, prompts.xs[:, -1:]], dim=1), prompts.ys
 
 
 def token_pairs(
-    model: Transformer,
+    model: Model,
     clean: Pair | None,
     corrupted: Pair | None,
     corrupt: Corruption,
@@ -105,7 +110,7 @@ def token_pairs(
 
 @measurement
 def apply_patches(
-    model: Transformer,
+    model: Model,
     patches: list[Patch],
     needs: set[str],
     pairs: Iterator[tuple[Tokens, Tokens]],
@@ -113,7 +118,7 @@ def apply_patches(
     """With normalised labels, the scale that predictions get lies outside every block. It is held
     at its clean value, and `label_scale` is the share that this alone restores.
     """
-    scales = [site.hook for site in all_sites(model, LABEL_SCALE)]
+    scales = [site.hook for site in model.sites(LABEL_SCALE)]
     sums = RunningMean()
     whole_gap = by_scale = left = 0.0
     for all_clean, all_corrupted in pairs:
@@ -122,19 +127,19 @@ def apply_patches(
             _, clean = record(model, all_clean[rows], [*needs, *scales])
             held = {name: partial(overwrite, (), clean[name]) for name in scales}
             replay = Replay(model, tokens, {patch.layer for patch in patches})
-            passes, last = Passes(model, tokens, clean), len(model.blocks) - 1
+            passes, last = Passes(model, tokens, clean), max(patch.layer for patch in patches)
             outputs = [
-                replay.predict(patch.layer, {patch.hook: patch.build(passes)} | held)[:, -1]
+                replay.outputs(patch.layer, {patch.hook: patch.build(passes)} | held)[:, -1]
                 for patch in tracked("Patching", patches)
             ]
             # Both by the same kernels, so that equal prompts leave a gap of exactly 0.
             good = model.outputs(all_clean[rows])[:, -1:]
-            bad = replay.predict(last, held)[:, -1:]
-            moved = torch.stack(outputs, dim=1) - bad
-            gap = (good - bad).expand_as(moved)
+            bad = replay.outputs(last, held)[:, -1:]
+            moved = centred(model.task, torch.stack(outputs, dim=1) - bad)
+            gap = centred(model.task, good - bad).expand_as(moved)
             sums.add(torch.stack([moved * gap, gap**2, moved**2], dim=-1).mean(2))
             if held:
-                unscaled = replay.predict(last, {})[:, -1:]
+                unscaled = replay.outputs(last, {})[:, -1:]
                 whole_gap += float((good - unscaled).square().sum())
                 by_scale += float(((bad - unscaled) * (good - unscaled)).sum())
                 left += float((good - bad).square().sum())

@@ -6,8 +6,9 @@ from itertools import product
 import pandas as pd
 
 from mechicl.errors import NotApplicable, UserError
-from mechicl.hooks import Edit, Site, all_sites, parse_sites, require_heads
-from mechicl.model import Transformer
+from mechicl.hooks import Edit, Site, parse_sites, require_heads
+from mechicl.model import Model
+from mechicl.probes.attention.patterns import between_heads
 from mechicl.probes.causal.patching import (
     PROMPTS,
     Corruption,
@@ -19,6 +20,7 @@ from mechicl.probes.causal.patching import (
     overwrite,
     token_pairs,
 )
+from mechicl.probes.registry import register
 
 MAX_PATHS = 5000
 
@@ -27,8 +29,9 @@ def _along_path(sender: Site, receiver: Site, hook: str, passes: Passes) -> Edit
     return partial(overwrite, (slice(None), receiver.head), passes.direct_from(sender)[hook])
 
 
+@register(draw=between_heads("recovered"), needs=[require_heads])
 def path_patching(
-    model: Transformer,
+    model: Model,
     clean: Pair | None = None,
     corrupted: Pair | None = None,
     *,
@@ -42,10 +45,8 @@ def path_patching(
 
     By default the context's inputs are corrupted, since queries and keys mostly carry those.
     """
-    require_heads(model)
     ends = [
-        all_sites(model, "head") if s is None else parse_sites(model, s)
-        for s in (senders, receivers)
+        model.sites("head") if s is None else parse_sites(model, s) for s in (senders, receivers)
     ]
     if any(site.part != "head" for sites in ends for site in sites):
         raise UserError("Paths run between heads, such as L0H1 and L1H2.")

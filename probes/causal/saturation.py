@@ -8,15 +8,47 @@ from torch import Tensor
 
 from mechicl.errors import NotApplicable
 from mechicl.hooks import hooked, measurement, record
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.behaviour.responses import responses_of
+from mechicl.probes.registry import register
 from mechicl.report.tables import cell_text as number
 
 
+class _Frozen:
+    def __init__(self, model: Model, names: list[str]) -> None:
+        self.model, self.names = model, names
+        self.typical: Tensor | None = None
+        self.cache: dict[str, Tensor] = {}
+
+    def __call__(self, xs: Inputs, ys: Labels, factor: float) -> Tensor:
+        if ys is not self.typical:
+            self.typical = ys
+            _, self.cache = record(self.model, self.model.to_tokens(xs, ys), self.names)
+        with hooked(
+            self.model, {name: partial(_constant, kept) for name, kept in self.cache.items()}
+        ):
+            return self.model.outputs(self.model.to_tokens(xs, factor * ys))[:, -1, 0]
+
+
+def _constant(kept: Tensor, _: Tensor) -> Tensor:
+    return kept
+
+
+def saturation_findings(table: pd.DataFrame) -> Iterator[str]:
+    for frozen, rows in table.groupby("frozen", sort=False):
+        bounds, reach = (
+            " and ".join(number(v) or "none" for v in rows[name]) for name in ("B", "accurate_to")
+        )
+        yield (
+            f"With {frozen} frozen, B on the two sides is {bounds}, and accuracy lasts to {reach}."
+        )
+
+
+@register(draw=None, findings=saturation_findings)
 @measurement
-def saturation(model: Transformer, *, prompts: int = 32, seed: int = 0) -> pd.DataFrame:
+def saturation(model: Model, *, prompts: int = 32, seed: int = 0) -> pd.DataFrame:
     """B again, with LayerNorm scales or attention patterns frozen at those of typical labels.
 
     A part whose freezing moves B, or removes it, takes part in the saturation.
@@ -46,35 +78,3 @@ def saturation(model: Transformer, *, prompts: int = 32, seed: int = 0) -> pd.Da
             accurate = curve["label"][has_begun & ~has_ended].abs().max()
             rows.append({"frozen": label} | response.row(seed) | {"accurate_to": accurate})
     return pd.DataFrame(rows).drop(columns=["alpha", "alpha_low", "alpha_high"])
-
-
-class _Frozen:
-    def __init__(self, model: Transformer, names: list[str]) -> None:
-        self.model, self.names = model, names
-        self.typical: Tensor | None = None
-        self.cache: dict[str, Tensor] = {}
-
-    def __call__(self, xs: Inputs, ys: Labels, factor: float) -> Tensor:
-        if ys is not self.typical:
-            self.typical, (_, self.cache) = (
-                ys,
-                record(self.model, self.model.to_tokens(xs, ys), self.names),
-            )
-        with hooked(
-            self.model, {name: partial(_constant, kept) for name, kept in self.cache.items()}
-        ):
-            return self.model.outputs(self.model.to_tokens(xs, factor * ys))[:, -1, 0]
-
-
-def _constant(kept: Tensor, _: Tensor) -> Tensor:
-    return kept
-
-
-def saturation_findings(table: pd.DataFrame) -> Iterator[str]:
-    for frozen, rows in table.groupby("frozen", sort=False):
-        bounds, reach = (
-            " and ".join(number(v) or "none" for v in rows[name]) for name in ("B", "accurate_to")
-        )
-        yield (
-            f"With {frozen} frozen, B on the two sides is {bounds}, and accuracy lasts to {reach}."
-        )

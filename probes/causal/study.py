@@ -1,6 +1,8 @@
 """An ablation study: a plan, and the table that it gives."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -22,16 +24,15 @@ from mechicl.hooks import (
     Intervention,
     Mode,
     Site,
-    all_sites,
     head_site,
     parse_sites,
 )
-from mechicl.model import Transformer
-from mechicl.model.tokens import TokenKind
+from mechicl.model import Architecture, Model
 from mechicl.probes.attention.prefix_matching import prefix_matching
 from mechicl.probes.causal.controls import with_clear_pattern, with_controls
 from mechicl.probes.causal.effects import Effects, measure_effects
 from mechicl.progress import Progress
+from mechicl.tasks.layouts import TokenKind
 from mechicl.values import Value
 
 INDUCTION, BEST_MATCHING, RANDOM = "induction heads", "best prefix-matching head", "random heads"
@@ -71,30 +72,34 @@ class Row(NamedTuple):
     draws: list[tuple[Site, ...]]
 
 
-def _rows(model: Transformer, plan: Plan) -> list[Row]:
+def _rows(model: Model, plan: Plan) -> list[Row]:
     if plan.sites:
         chosen = dict.fromkeys(parse_sites(model, entry) for entry in plan.sites)
         if () in chosen:
             raise UserError("An entry of sites is empty. Sites look like L1H2, L1.attn and L1.mlp.")
         return [Row("chosen", "+".join(map(str, sites)), [sites]) for sites in chosen]
-    layers = {"all attention": all_sites(model, "attn"), "all MLPs": all_sites(model, "mlp")}
+    layers = {"all attention": model.sites("attn"), "all MLPs": model.sites("mlp")}
     rows = [Row("whole", name, [tuple(sites)]) for name, sites in layers.items() if sites]
     # Labels reach the prediction by this route too, whichever blocks are ablated.
-    rows += [Row("whole", "the label scale", [(site,)]) for site in all_sites(model, LABEL_SCALE)]
+    rows += [Row("whole", "the label scale", [(site,)]) for site in model.sites(LABEL_SCALE)]
     singles = sorted((site for sites in layers.values() for site in sites), key=lambda s: s.layer)
     rows += [Row("layer", str(site), [(site,)]) for site in singles]
-    rows += [Row("head", str(site), [(site,)]) for site in all_sites(model, "head")]
+    rows += [Row("head", str(site), [(site,)]) for site in model.sites("head")]
+    if not rows:
+        raise NotApplicable(f"{model.name} has no attention or MLP sites to ablate.")
     return rows + _induction_rows(model, plan)
 
 
-def _induction_rows(model: Transformer, plan: Plan) -> list[Row]:
+def _induction_rows(model: Model, plan: Plan) -> list[Row]:
+    if not model.sites("head"):
+        return []
     try:
         scores = prefix_matching(model, prompts=plan.prompts, seed=plan.seed + 1)
     except NotApplicable:
         return []
     clear, best = with_clear_pattern(scores), scores.loc[scores["score"].idxmax()]
     top, controls = with_controls(
-        clear or [head_site(best["layer"], best["head"])], model.cfg.n_heads, plan.seed
+        clear or [head_site(best["layer"], best["head"])], scores["head"].nunique(), plan.seed
     )
     rows = [Row("induction", INDUCTION, [tuple(clear)])] if len(clear) > len(top) else []
     if top:
@@ -103,9 +108,7 @@ def _induction_rows(model: Transformer, plan: Plan) -> list[Row]:
     return rows
 
 
-def run_study(
-    plan: Plan, models: Mapping[str, Transformer], beside: Mapping[str, Transformer]
-) -> pd.DataFrame:
+def run_study(plan: Plan, models: Mapping[str, Model], beside: Mapping[str, Model]) -> pd.DataFrame:
     """A row for each run, test, site and replacement. All of a run's rows share their prompts."""
     work = []
     for name, model in models.items():
@@ -115,7 +118,7 @@ def run_study(
             else key_tests(model.task)
         )
         ablator, rows = Ablator(model, seed=plan.seed), _rows(model, plan)
-        work += [(name, ablator, rows, test) for test in tests]
+        work += [(name, ablator, rows, test) for test in _named_apart(tests)]
     tables = []
     with Progress("Ablating", len(work)) as progress:
         for name, ablator, rows, test in progress.over(work):
@@ -129,8 +132,19 @@ def run_study(
     return pd.concat(tables, ignore_index=True)
 
 
+def _named_apart(tests: list[Test]) -> list[Test]:
+    """Tests of different suites may share a name, and then take their suite's too."""
+    counts = Counter(test.name for test in tests)
+    return [
+        replace(test, name=f"{test.name} ({test.columns['suite']})")
+        if counts[test.name] > 1
+        else test
+        for test in tests
+    ]
+
+
 def _measure(
-    plan: Plan, ablator: Ablator, rows: list[Row], test: Test, beside: Mapping[str, Transformer]
+    plan: Plan, ablator: Ablator, rows: list[Row], test: Test, beside: Mapping[str, Model]
 ) -> pd.DataFrame:
     cells = [(row, mode) for row in rows for mode in dict.fromkeys(plan.replacements)]
     interventions = [
@@ -145,9 +159,14 @@ def _measure(
     ]
     table = pd.DataFrame(labels, columns=["group", "site", "replacement", "parts"])
     if beside:
-        errors.append(summarise(score(panel_of(beside), test, plan.prompts, plan.seed), test).draws)
+        errors.append(
+            summarise(
+                score(panel_of(beside, test.task.objective), test, plan.prompts, plan.seed), test
+            ).draws
+        )
         for name, other in beside.items():
-            about: str = other.architecture.blocks
+            shape = other.blueprint
+            about: str = shape.blocks if isinstance(shape, Architecture) else shape.name
             if untrained := other.origin and other.origin.untrained(test.task):
                 about = f"{about}, untrained {untrained}"
             table.loc[len(table)] = ("whole", f"{name} ({about})", TRAINED, "")

@@ -1,6 +1,6 @@
 """The page of `mechicl ablate`, built from the study's table alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,18 +8,21 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechicl.errors import UserError
+from mechicl.errors import NotApplicable, UserError
+from mechicl.evaluation.predictors import name_of
 from mechicl.files import write_atomically
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.probes.causal.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
+from mechicl.probes.tables import distinct_names
 from mechicl.report import Page, Section, dots
 from mechicl.report.figures import LOG_FLOOR
 from mechicl.report.page import Document, about_task, provenance
 from mechicl.report.tables import cell_text, to_csv, to_json
 from mechicl.store import load
+from mechicl.tasks import Objective
 
-# Replacements disagree on a site if one doubles the error or raises it by this share of the zero
-# predictor's, and another raises it by under a third as much, with intervals that do not overlap.
+# Replacements disagree on a site if one doubles the error or raises it by this share of the
+# trivial predictor's, and another raises it by under a third as much, with intervals apart.
 MATERIAL, FACTOR = 0.1, 3
 _GROUPS = {
     "chosen": ("Chosen sites", ""),
@@ -37,7 +40,7 @@ _GROUPS = {
 _READING = (
     "A dot is the error with that site replaced, and its bar the "
     "paired 95% interval of the change. "
-    "The solid line is the intact model, and the dotted one the error of predicting 0."
+    "The solid line is the intact model, and the dotted one the error of {trivial}."
 )
 
 
@@ -57,34 +60,47 @@ class AblationReport(Document):
 
 
 def ablation_report(
-    model: Transformer | str | Path | None = None,
+    model: Model | str | Path | None = None,
     plan: Plan | str | Path | None = None,
     device: torch.device | str = "cpu",
 ) -> AblationReport:
     """Study `model` and the plan's runs. `plan` may be the path of a TOML file."""
     plan = plan if isinstance(plan, Plan) else Plan() if plan is None else Plan.read(plan)
-    given = [] if model is None else [model]
-    opened = (
-        m if isinstance(m, Transformer) else load(m, device=device) for m in (*given, *plan.runs)
-    )
-    models = {each.name: each for each in opened}
-    if not models:
+    given = dict.fromkeys([*([] if model is None else [model]), *plan.runs])
+    opened = [_open(each, device) for each in given]
+    if not opened:
         raise UserError("Name a run to ablate, or list some under `runs` in the plan.")
+    models = dict(zip(distinct_names(each.name for each in opened), opened, strict=True))
     beside = {name: load(name, device=device) for name in plan.beside}
     table = run_study(plan, models, beside)
-    footer = provenance([*models.values(), *beside.values()]) | {"plan": plan.dump()}
+    footer = {
+        name: facts
+        for name, each in (beside | models).items()
+        for facts in provenance([each]).values()
+    }
     title = f"Ablation report: {', '.join(models)}"
-    tasks = dict.fromkeys(about_task(each.task) for each in models.values())
-    return AblationReport(
-        table, Page(title, [*tasks, *findings(table)], list(sections(table)), footer)
-    )
+    tasks = dict.fromkeys(about_task(each.task) for each in opened)
+    trivial = {name: each.task.objective.trivial_name for name, each in models.items()}
+    opening = [*tasks, *findings(table, trivial)]
+    page = Page(title, opening, list(sections(table, trivial)), footer | {"plan": plan.dump()})
+    return AblationReport(table, page)
 
 
-def sections(table: pd.DataFrame) -> Iterator[Section]:
+def _open(model: object, device: torch.device | str) -> Model:
+    if isinstance(model, str | Path):
+        return load(model, device=device)
+    if not isinstance(model, Model):
+        raise NotApplicable(f"{name_of(model)} has no sites to ablate. A trained run has.")
+    return model
+
+
+def sections(table: pd.DataFrame, trivial: Mapping[str, str]) -> Iterator[Section]:
     several = table["run"].nunique() > 1
     for (run, group), rows in table.groupby(["run", "group"], sort=False):
         title, remark = _GROUPS[group]
-        bounded = rows.assign(low=rows["intact"] + rows["low"], high=rows["intact"] + rows["high"])
+        bounded = rows.assign(
+            low=(rows["intact"] + rows["low"]).clip(lower=0), high=rows["intact"] + rows["high"]
+        )
         figures = dots(bounded, "site", "error", "replacement", "test", log=True)
         for figure, (_, panel) in zip(figures, rows.groupby("test", sort=False), strict=True):
             ends = (
@@ -105,22 +121,29 @@ def sections(table: pd.DataFrame) -> Iterator[Section]:
                     panel[level].iloc[0], line={"color": "#777777", "width": 1, "dash": dash}
                 )
         parts = rows[["site", "parts"]].drop_duplicates() if group == "induction" else None
-        yield Section(
-            f"{title}: {run}" if several else title, f"{_READING} {remark}", figures, parts
-        )
+        caption = f"{_READING.format(trivial=trivial[run])} {remark}"
+        yield Section(f"{title}: {run}" if several else title, caption, figures, parts)
 
 
-def findings(table: pd.DataFrame) -> Iterator[str]:
+def findings(table: pd.DataFrame, trivial: Mapping[str, str] | None = None) -> Iterator[str]:
+    """`trivial` names each run's trivial predictor, which by default predicts 0."""
     for run, rows in table.groupby("run", sort=False):
-        prefix = f"{run}: " * (table["run"].nunique() > 1)
-        yield from (prefix + sentence for sentence in _sentences(rows))
+        prefix = f"{run}: " if table["run"].nunique() > 1 else ""
+        trivial_name = trivial[run] if trivial else Objective.trivial_name
+        yield from (prefix + sentence for sentence in _sentences(rows, trivial_name))
 
 
-def _sentences(rows: pd.DataFrame) -> Iterator[str]:
+def _error_text(row: pd.Series) -> str:
+    relation = "for" if row["replacement"] == TRAINED else "without"
+    doubt = " (no clear change)" if row["low"] <= 0 <= row["high"] else ""
+    return f"{cell_text(row['error'])} {relation} {row['site']}{doubt}"
+
+
+def _sentences(rows: pd.DataFrame, trivial_name: str) -> Iterator[str]:
     levels = rows.drop_duplicates("test")
     yield "Intact, the error is {}.".format(
         "; ".join(
-            f"{cell_text(r.intact)} on “{r.test}” ({cell_text(r.zero_error)} for predicting 0)"
+            f"{cell_text(r.intact)} on “{r.test}” ({cell_text(r.zero_error)} for {trivial_name})"
             for r in levels.itertuples()
         )
     )
@@ -131,11 +154,7 @@ def _sentences(rows: pd.DataFrame) -> Iterator[str]:
     def listed(group: str) -> str:
         chosen = main[main["group"] == group]
         chosen = chosen.nlargest(3, "error") if group in ("head", "chosen") else chosen
-        return ", ".join(
-            f"{cell_text(r.error)} {'for' if r.replacement == TRAINED else 'without'} {r.site}"
-            + " (no clear change)" * (r.low <= 0 <= r.high)
-            for r in chosen.itertuples()
-        )
+        return ", ".join(_error_text(row) for _, row in chosen.iterrows())
 
     where = f"With {mode} replacement on “{first['test'].iloc[0]}”"
     openings = {
@@ -170,9 +189,10 @@ def _disagreements(rows: pd.DataFrame) -> Iterator[str]:
     if split:
         site, test, least, most = split[0]
         names = list(dict.fromkeys(entry[0] for entry in split))
+        others = " and others" if len(names) > 8 else ""
         yield (
             "The replacements disagree on "
-            f"{', '.join(names[:8])}{' and others' * (len(names) > 8)}. "
+            f"{', '.join(names[:8])}{others}. "
             f"For {site} on “{test}”, the error is "
             f"{cell_text(most['error'])} with {most['replacement']} "
             f"and {cell_text(least['error'])} with {least['replacement']}. Report "

@@ -1,26 +1,29 @@
 """Do the blocks act like the steps of a solver?"""
 
 from collections.abc import Iterator
+from itertools import product
 
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from mechicl.errors import NotApplicable
 from mechicl.estimators import Newton, SteepestDescent
 from mechicl.evaluation.estimates import RunningMean
 from mechicl.hooks import batches, measurement
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.probes.behaviour.comparison import (
     FAR,
     PROMPTS,
     guess,
     ranking,
+    regression_task,
     relative_gap,
-    scalar_task,
 )
-from mechicl.probes.representation.streams import LinearFit, streams
+from mechicl.probes.registry import register
+from mechicl.probes.representation.streams import LinearFit, depths, require_stream, streams
 from mechicl.report.figures import curves
 from mechicl.seeding import Stream
 from mechicl.tasks import FeatureLinear
@@ -31,13 +34,32 @@ _SOLVERS = {
 }
 
 
+def _matched_steps(row: pd.Series) -> str:
+    if row["gap"] > FAR:
+        return "none"
+    most = f"{row['tied_to']} or more" if row["at_limit"] else row["tied_to"]
+    return f"{row['steps']} ({row['tied_from']} to {most})"
+
+
+def step_findings(table: pd.DataFrame) -> Iterator[str]:
+    for method, rows in table.groupby("method", sort=False):
+        counts = [_matched_steps(row) for _, row in rows.iterrows()]
+        yield f"Steps of {method} that each block's read-out matches: {', '.join(counts)}."
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    matched = table.assign(low=table["tied_from"], high=table["tied_to"])[table["gap"] <= FAR]
+    return curves(matched, "blocks", "steps", facet="method")
+
+
+@register(draw=_draw, findings=step_findings, needs=[require_stream], value="steps")
 @measurement
-def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0) -> pd.DataFrame:
+def algorithm_steps(model: Model, *, prompts: int = PROMPTS, seed: int = 0) -> pd.DataFrame:
     """The steps of gradient descent, and of Newton's method, that each layer's read-out matches.
 
     As in Fu et al., the read-out is a linear map fitted to the labels, here on other prompts.
     """
-    task, fit = scalar_task(model, None), LinearFit()
+    task, fit = regression_task(model, None), LinearFit()
     function = task.base_function
     if not isinstance(function, FeatureLinear):
         raise NotApplicable(f"These solvers cannot fit {function.kind}, which has no feature map.")
@@ -45,10 +67,10 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
     def features(tokens: Tensor) -> Tensor:
         residuals, scale = streams(model, tokens)
         normed = torch.nn.functional.layer_norm(residuals, residuals.shape[-1:])
-        return (normed * scale)[:, :, 1:].flatten(1, 2)
+        return rearrange((normed * scale)[:, :, 1:], "depth batch point d -> depth (batch point) d")
 
     for drawn, tokens in batches(model, 512, seed, stream=Stream.REFERENCE):
-        fit.add(features(tokens), drawn.ys[:, 1:].flatten(0, 1))
+        fit.add(features(tokens), rearrange(drawn.ys[:, 1:], "batch point y -> (batch point) y"))
     solvers = [
         (name, n, kind(features=function, steps=n))
         for name, (kind, ns) in _SOLVERS.items()
@@ -56,13 +78,16 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
     ]
     gaps = RunningMean()
     for drawn, tokens in batches(model, prompts, seed):
-        read = fit(features(tokens)).reshape(-1, 1, len(tokens), task.points - 1)
+        read = rearrange(
+            fit(features(tokens)), "depth (batch point) 1 -> depth 1 batch point", batch=len(tokens)
+        )
         solved = torch.stack([guess(solver, drawn)[:, 1:] for _, _, solver in solvers])
-        gaps.add(relative_gap(read, solved).permute(2, 0, 1))
+        gaps.add(rearrange(relative_gap(read, solved), "depth solver batch -> batch depth solver"))
     result, rows = gaps.result(), []
-    for blocks, name in ((b, name) for b in range(1, model.cfg.n_layers + 1) for name in _SOLVERS):
+    after_blocks = [(depth, blocks) for depth, blocks in enumerate(depths(model)) if blocks]
+    for (depth, blocks), name in product(after_blocks, _SOLVERS):
         own = [index for index, solver in enumerate(solvers) if solver[0] == name]
-        table = ranking([str(solvers[index][1]) for index in own], result[blocks][own])
+        table = ranking([str(solvers[index][1]) for index in own], result[depth][own])
         tied, best = table["candidate"][table["tied"]].astype(int), table.iloc[0]
         row = {"blocks": blocks, "method": name, "steps": int(best["candidate"])}
         rows.append(
@@ -75,19 +100,3 @@ def algorithm_steps(model: Transformer, *, prompts: int = PROMPTS, seed: int = 0
             }
         )
     return pd.DataFrame(rows)
-
-
-def step_findings(table: pd.DataFrame) -> Iterator[str]:
-    for method, rows in table.groupby("method", sort=False):
-        counts = [
-            "none"
-            if row.gap > FAR
-            else f"{row.steps} ({row.tied_from} to {row.tied_to}{' or more' * row.at_limit})"
-            for row in rows.itertuples()
-        ]
-        yield f"Steps of {method} that each block's read-out matches: {', '.join(counts)}."
-
-
-def steps(table: pd.DataFrame) -> list[go.Figure]:
-    matched = table.assign(low=table["tied_from"], high=table["tied_to"])[table["gap"] <= FAR]
-    return curves(matched, "blocks", "steps", facet="method")

@@ -1,35 +1,44 @@
 """Which parts write the prediction?"""
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 
 from mechicl.evaluation.estimates import Estimate, RunningMean
-from mechicl.hooks import PROMPTS, all_sites, batches, measurement
+from mechicl.hooks import PROMPTS, batches, measurement
 from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS
-from mechicl.predictor import Inputs, Labels
-from mechicl.probes.representation.streams import DirectEffect
+from mechicl.predictor import Labels
+from mechicl.probes.registry import register
+from mechicl.probes.representation.streams import STREAM_START, DirectEffect, centred
+from mechicl.report import dots
 from mechicl.tasks import Task
+from mechicl.tasks.prompts import Points
 
 
 @measurement
-def contributions(model: Transformer, xs: Inputs, ys: Labels) -> dict[str, Labels]:
-    """Each part's direct contribution to each prediction. They sum to the prediction.
+def contributions(model: Transformer, xs: Points, ys: Points) -> dict[str, Labels]:
+    """Each part's direct contribution to each prediction. They sum to it, or to its logits.
 
     On a model with hooks, the part `hooks` is what they add to the stream or to the read-out.
     """
-    layers, mlps = all_sites(model, "attn"), all_sites(model, "mlp")
-    names = ["blocks.0.hook_resid_pre", *{site.hook for site in all_sites(model, "head") + mlps}]
+    heads = model.sites("head")
+    wholes = ([] if heads else model.sites("attn")) + model.sites("mlp")
+    names = {STREAM_START, *(site.hook for site in heads + wholes)}
     effect = DirectEffect(model, model.to_tokens(xs, ys), names)
-    heads = [head for site in layers for head in effect.of_heads(site.layer).unbind(1)]
-    parts = {"embedding": effect.of(names[0])}
-    parts |= {str(site): part for site, part in zip(all_sites(model, "head"), heads, strict=True)}
-    parts |= {str(site): effect.of(site.hook) for site in mlps} | {"bias": effect.of_biases()}
+    by_layer = {layer: effect.of_heads(layer) for layer in {site.layer for site in heads}}
+    parts = {"embedding": effect.of(STREAM_START)}
+    parts |= {str(site): by_layer[site.layer][:, site.head] for site in heads}
+    parts |= {str(site): effect.of(site.hook) for site in wholes} | {"bias": effect.of_biases()}
     if model.is_hooked:
-        parts["hooks"] = effect.output[:, X_TOKENS] - sum(parts.values())
+        parts["hooks"] = effect.output[:, model.layout.queries] - sum(parts.values())
     return parts
 
 
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    return dots(table, "site", "share")
+
+
+@register(draw=_draw)
 def attribution(
     model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
@@ -37,7 +46,7 @@ def attribution(
     overlaps = RunningMean()
     for drawn, _ in batches(model, prompts, seed, task):
         parts = contributions(model, drawn.xs, drawn.ys)
-        stacked = torch.stack(list(parts.values()), dim=1)
+        stacked = centred(model.task, torch.stack(list(parts.values()), dim=1))
         overlaps.add((stacked * stacked.sum(1, keepdim=True)).sum((2, 3)))
     draws = overlaps.result().draws
     shares = Estimate(draws / draws.sum(1, keepdim=True))

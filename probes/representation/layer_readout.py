@@ -1,39 +1,75 @@
 """After which block is the answer there?"""
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.evaluation.estimates import RunningMean
-from mechicl.hooks import PROMPTS, batches, measurement
-from mechicl.model import Transformer
-from mechicl.model.tokens import X_TOKENS
-from mechicl.predictor import Inputs, Labels
-from mechicl.probes.representation.streams import DirectEffect, depths
+from mechicl.evaluation.intervals import POSITIVE
+from mechicl.hooks import PROMPTS, batches, hooked, measurement, record
+from mechicl.model import Model, Transformer
+from mechicl.probes.registry import register
+from mechicl.probes.representation.streams import (
+    DirectEffect,
+    depths,
+    require_stream,
+    stacked_streams,
+)
+from mechicl.report import curves
 from mechicl.tasks import Task
+from mechicl.tasks.layouts import Tokens
+from mechicl.tasks.prompts import Points
 
 
 @measurement
 def layer_predictions(
-    model: Transformer, xs: Inputs, ys: Labels
+    model: Model, xs: Points, ys: Points
 ) -> Float[Tensor, "depth batch point y_dim"]:
     """The model's own read-out, applied after 0, 1, ... blocks."""
-    *earlier, _ = depths(model)
-    effect = DirectEffect(model, model.to_tokens(xs, ys), earlier)
+    require_stream(model)
+    tokens = model.to_tokens(xs, ys)
+    read = (
+        _by_read_out(model, tokens)
+        if isinstance(model, Transformer)
+        else _by_skipping(model, tokens)
+    )
+    return model.task.objective.finish(torch.stack(read))
+
+
+def _by_read_out(model: Transformer, tokens: Tokens) -> list[Tensor]:
+    *earlier, _ = depths(model).values()
+    effect, queries = DirectEffect(model, tokens, earlier), model.layout.queries
     # Hooks on the read-out see every token, as they do in a pass.
-    read = [model.unembed(model.ln_final(effect.cache[name]))[:, X_TOKENS] for name in earlier]
-    return torch.stack([*(each * effect.label_scale for each in read), effect.output[:, X_TOKENS]])
+    read = [model.unembed(model.ln_final(effect.cache[name]))[:, queries] for name in earlier]
+    return [*(each * effect.label_scale for each in read), effect.output[:, queries]]
 
 
+def _by_skipping(model: Model, tokens: Tokens) -> list[Tensor]:
+    """Where the read-out is not known, each stream in turn takes the place of the last."""
+    names = list(depths(model).values())
+    read = []
+    for stream in stacked_streams(model, record(model, tokens, names)[1]):
+        with hooked(model, {names[-1]: lambda _, stream=stream: stream}):  # type: ignore[misc]
+            read.append(model.outputs(tokens))
+    return read
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    named = table.assign(by=table["blocks"].map("after {} blocks".format))
+    return curves(named, "k", "error", "by", log_y=True)
+
+
+@register(draw=_draw, needs=[require_stream])
 def layer_readout(
-    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+    model: Model, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
     """The error of the model's own read-out after each block, by context length."""
-    errors = RunningMean()
+    task, errors = task or model.task, RunningMean()
     for drawn, _ in batches(model, prompts, seed, task):
-        squares = (layer_predictions(model, drawn.xs, drawn.ys).cpu() - drawn.ys).square()
-        errors.add(squares.mean(-1).transpose(0, 1) / (task or model.task).error_scale)
-    result = errors.result()
-    axes = pd.MultiIndex.from_product(map(range, result.draws.shape[1:]), names=["blocks", "k"])
-    return axes.to_frame(index=False).assign(**result.columns("error"))
+        losses = task.objective.loss(layer_predictions(model, drawn.xs, drawn.ys).cpu(), drawn.ys)
+        errors.add(rearrange(losses, "depth batch point -> batch depth point") / task.error_scale)
+    axes = pd.MultiIndex.from_product([depths(model), range(task.points)], names=["blocks", "k"])
+    return axes.to_frame(index=False).assign(**errors.result().columns("error", within=POSITIVE))

@@ -4,25 +4,29 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.hooks import PROMPTS, batches
-from mechicl.model import Transformer
-from mechicl.probes.representation.streams import LinearFit, streams
+from mechicl.model import Model
+from mechicl.probes.registry import register
+from mechicl.probes.representation.streams import LinearFit, depths, require_stream, streams
 from mechicl.report.figures import curves
 from mechicl.seeding import Stream, generator
-from mechicl.tasks import GaussianMixture, Mixture, Prompts, Task
+from mechicl.tasks import GaussianMixture, Mixture, Prompts, Regression, Task
 
 # Larger parameters, such as a network's weights, are not determined by a prompt.
 _LARGEST_LATENT = 64
+_FIT_PROMPTS_PER_COORDINATE = 32
 
 
 def _latents(task: Task, prompts: Prompts) -> dict[str, Float[Tensor, "batch n"]]:
-    function, parameters = task.base_function, prompts.parameters
-    latents = {"label": prompts.ys[:, -1]}
+    function = task.base_function if isinstance(task, Regression) else None
+    parameters, label = prompts.parameters, prompts.ys[:, -1]
+    latents = {"label": label if label.is_floating_point() else one_hot(label, task.y_dim).float()}
     if isinstance(function, Mixture):
         return latents | {"class": one_hot(parameters["class"], len(function.of)).float()}
     if isinstance(function, GaussianMixture):
@@ -34,15 +38,24 @@ def _latents(task: Task, prompts: Prompts) -> dict[str, Float[Tensor, "batch n"]
     }
 
 
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    control = table.assign(r2=table["shuffled"], low=np.nan, fitted_to="shuffled targets")
+    both = pd.concat([table.assign(fitted_to="true targets"), control]).rename(columns={"r2": "R²"})
+    return curves(both, "blocks", "R²", "fitted_to", "target")
+
+
+@register(draw=_draw, needs=[require_stream])
 def linear_probes(
-    model: Transformer, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
+    model: Model, *, prompts: int = PROMPTS, seed: int = 0, task: Task | None = None
 ) -> pd.DataFrame:
     """Held-out R² of the task's parameters, read linearly from the stream at the last input.
 
     The control is the same probe, fitted to targets that were shuffled between prompts.
     """
     task, fit, rng = task or model.task, LinearFit(), generator(Stream.RESAMPLE, seed)
-    for block in task.blocks(32 * model.cfg.d_model, seed, Stream.REFERENCE):
+    _, one_prompt = next(batches(model, 1, seed, task, Stream.REFERENCE))
+    width = streams(model, one_prompt)[0].shape[-1]
+    for block in task.blocks(_FIT_PROMPTS_PER_COORDINATE * width, seed, Stream.REFERENCE):
         tokens = model.to_tokens(block.xs, block.ys)
         last = [streams(model, tokens[rows])[0][:, :, -1] for rows in model.batches(tokens)]
         targets = torch.cat(list(_latents(task, block).values()), dim=1)
@@ -52,8 +65,9 @@ def linear_probes(
     for drawn, tokens in batches(model, prompts, seed, task):
         latents = _latents(task, drawn)
         targets = torch.cat(list(latents.values()), dim=1)
-        predicted = fit(streams(model, tokens)[0][:, :, -1]).unflatten(-1, (2, -1))
-        misses.add((predicted - targets[:, None]).square().transpose(0, 1))
+        both = fit(streams(model, tokens)[0][:, :, -1])
+        predicted = rearrange(both, "depth batch (fit n) -> batch depth fit n", fit=2)
+        misses.add((predicted - rearrange(targets, "batch n -> batch 1 1 n")).square())
         moments.add(torch.stack([targets, targets**2], dim=-1))
     mean, square = moments.result().draws.unbind(-1)
     widths = [values.shape[1] for values in latents.values()]
@@ -66,12 +80,6 @@ def linear_probes(
     tables = []
     for name, missed, variance in parts:
         r2 = Estimate(1 - missed.sum(-1) / variance.sum(-1)[:, None, None])
-        columns = {"target": name, "blocks": np.arange(missed.shape[1])} | r2[:, 0].columns("r2")
+        columns = {"target": name, "blocks": list(depths(model))} | r2[:, 0].columns("r2")
         tables.append(pd.DataFrame(columns | {"shuffled": r2.draws[0, :, 1].numpy()}))
     return pd.concat(tables, ignore_index=True)
-
-
-def draw(table: pd.DataFrame) -> list[go.Figure]:
-    control = table.assign(r2=table["shuffled"], low=np.nan, fitted_to="shuffled targets")
-    both = pd.concat([table.assign(fitted_to="true targets"), control]).rename(columns={"r2": "R²"})
-    return curves(both, "blocks", "R²", "fitted_to", "target")

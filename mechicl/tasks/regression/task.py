@@ -11,11 +11,11 @@ from mechicl.errors import NotApplicable, UserError
 from mechicl.hardware import full_precision
 from mechicl.predictor import Inputs, Labels
 from mechicl.tasks.prompts import Prompts
+from mechicl.tasks.regression.baselines import fitted_to, is_curved
 from mechicl.tasks.regression.distributions import AnyDistribution, Normal, Scaled, Words
 from mechicl.tasks.regression.functions import (
     Affine,
     AnyFunction,
-    FeatureLinear,
     FunctionClass,
     Linear,
     Parameters,
@@ -27,7 +27,7 @@ from mechicl.tasks.regression.queries import QUERY_RULES, QueryKind
 from mechicl.tasks.regression.suites import SUITES
 from mechicl.tasks.shifts import Suite
 from mechicl.tasks.task import Task
-from mechicl.values import first_line, naming
+from mechicl.values import first_line
 
 
 class Regression(Task):
@@ -123,18 +123,15 @@ class Regression(Task):
         if self.has_word_labels:
             return ["zero", "nearest-neighbours:k=1"]
         function, names = self.base_function, ["zero", "least-squares"]
-        is_curved = isinstance(function, FeatureLinear) and not isinstance(
-            function, Linear | Affine
-        )
         if function.has_users_code:  # nothing says that its labels are centred
             names.append("least-squares:intercept=true")
         names.append("nearest-neighbours")
         if isinstance(function, Linear):
             names.append("averaging")
-        if is_curved:
-            names.append(naming("least-squares", features=function))
+        if is_curved(function):
+            names.append(fitted_to(function, "least-squares"))
         if isinstance(self.labels, Noisy):
-            names.append(naming("ridge", features=function) if is_curved else "ridge")
+            names.append(fitted_to(function, "ridge"))
         if isinstance(self.function, Pool) and self.function.size <= 1000:
             names.append("pool-posterior")
         if isinstance(self.function, GaussianMixture):

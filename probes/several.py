@@ -1,0 +1,167 @@
+"""One probe on several models, with the spread over seeds.
+
+Which number a head has is an accident of its seed. So heads are matched between seeds by the rank
+of their score in their layer: the best of layer 1 with the best of layer 1.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pandas as pd
+
+from mechicl.errors import UserError
+from mechicl.model import Origin
+from mechicl.probes.registry import Probe
+from mechicl.probes.result import Probed
+from mechicl.probes.tables import labels_of, measure_of, row_names
+from mechicl.report import Page, Section
+from mechicl.report.page import Document, about_task
+from mechicl.report.tables import cell_text
+
+RANK = "rank_in_layer"
+SPREAD = ["seeds", "seed_mean", "seed_std"]
+_HEAD_COLUMNS = ("head", "from_head")
+_HEAD_IN_NAME = r"(?<=\d)H\d+"
+_MOST_SENTENCES, _MOST_ROWS = 4, 60
+
+
+@dataclass(frozen=True, repr=False)
+class Compared(Document):
+    """`each` has every model's own result. `origins` says which differ only by seed."""
+
+    probe: Probe
+    each: Mapping[str, Probed]
+    origins: Mapping[str, Origin]
+    cautions: list[str]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        table = self._joined
+        if self._spread is None:
+            return table
+        return table.join(self._spread.filter([RANK, *SPREAD]))
+
+    @cached_property
+    def _joined(self) -> pd.DataFrame:
+        tables = {name: result.table for name, result in self.each.items()}
+        if any("model" in table for table in tables.values()):
+            raise UserError(f"{self.probe.name} has a column named model. Give it another name.")
+        named = [table.assign(model=name) for name, table in tables.items()]
+        joined = pd.concat([table for table in named if len(table)] or named, ignore_index=True)
+        if "untrained" in joined:
+            joined["untrained"] = joined["untrained"].fillna("")
+        return joined[["model", *joined.columns.drop("model")]]
+
+    @cached_property
+    def _families(self) -> dict[str, str]:
+        """For each model that has siblings, their names. A seed given twice counts once."""
+        names = {(o.family, o.seed): name for name, o in reversed(list(self.origins.items()))}
+        family_of = {name: family for (family, _), name in reversed(names.items())}
+        sizes = Counter(family_of.values())
+        return {
+            name: ", ".join(other for other in family_of if family_of[other] == family)
+            for name, family in family_of.items()
+            if sizes[family] > 1
+        }
+
+    @cached_property
+    def _measure(self) -> str | None:
+        return self.probe.value or measure_of(self._joined)
+
+    @cached_property
+    def _spread(self) -> pd.DataFrame | None:
+        """For the rows of models with siblings: the labels that match them, and their spread."""
+        table, measure = self._joined, self._measure
+        table = table[table["model"].isin(self._families)]
+        if table.empty or not measure:
+            return None
+        labels = [name for name in labels_of(table, measure) if name != "model"]
+        keys = _without_head_numbers(table[labels])
+        has_heads = not keys.equals(table[labels])
+        own = table[measure].astype(float).groupby([table["model"], *_columns(keys)], dropna=False)
+        if has_heads:
+            keys[RANK] = own.rank(method="first", ascending=False, na_option="bottom").astype(int)
+        elif own.size().max() > 1:
+            keys["row"] = own.cumcount()
+        keys.insert(0, "models", table["model"].map(self._families))
+        values = table[measure].astype(float).groupby(_columns(keys), dropna=False)
+        spread = zip(SPREAD, ("count", "mean", "std"), strict=True)
+        return keys.assign(**{name: values.transform(how) for name, how in spread})
+
+    def _summary(self) -> pd.DataFrame:
+        """The spread with one row for each thing measured, at the last snapshot."""
+        assert self._spread is not None
+        summary = self._spread.drop_duplicates().query("seeds > 1")
+        if any(result.snapshots_of for result in self.each.values()):
+            last = summary.groupby("models")["step"].transform("max")
+            summary = summary[summary["step"] == last].drop(columns="step")
+        return summary
+
+    @property
+    def findings(self) -> list[str]:
+        own = [f"{name}: {line}" for name, each in self.each.items() for line in each.findings]
+        return [*own, *self.cautions, *self._seed_findings()]
+
+    def _seed_findings(self) -> Iterator[str]:
+        if self._spread is None:
+            return
+        summary = self._summary()
+        if RANK in summary:
+            yield (
+                "Head numbers do not correspond between seeds. The spread sets heads of the same "
+                "rank in their layer side by side: the highest with the highest, and so on."
+            )
+            summary = summary[summary[RANK] == 1]
+        for models, rows in summary.groupby("models", sort=False):
+            labels = list(rows.columns.drop(["models", RANK, *SPREAD], errors="ignore"))
+            if len(rows) > _MOST_SENTENCES:
+                rows = rows.loc[rows["seed_mean"].abs().nlargest(_MOST_SENTENCES).index]
+                which = f"the {_MOST_SENTENCES} largest"
+            else:
+                which = "all"
+            values = (
+                f"{name}{': ' if name else ''}{cell_text(mean)} ± {cell_text(std)} ({seeds} seeds)"
+                for name, (seeds, mean, std) in zip(
+                    row_names(rows, labels), rows[SPREAD].itertuples(index=False), strict=True
+                )
+            )
+            what = f"highest {self._measure} in a layer" if RANK in rows else self._measure
+            yield (
+                f"{models} differ only by seed. The mean and standard deviation of the {what}, "
+                f"for {which}: {'; '.join(values)}."
+            )
+
+    def _sections(self) -> Iterator[Section]:
+        if self._spread is not None:
+            summary = self._summary()
+            caption = f"The mean and standard deviation of the {self._measure} over seeds."
+            if RANK in summary:
+                summary = summary.sort_values(RANK, kind="stable")
+            if len(summary) > _MOST_ROWS:
+                caption += f" These are the first {_MOST_ROWS} rows, and the table has all."
+            yield Section("Over seeds", caption, table=summary.head(_MOST_ROWS))
+        for name, result in self.each.items():
+            yield from (replace(s, title=f"{s.title}: {name}") for s in result.sections())
+
+    def html(self) -> str:
+        tasks = dict.fromkeys(about_task(each.task) for each in self.each.values() if each.task)
+        footer = {
+            title if title == name else f"{title}: {name}": facts
+            for name, result in self.each.items()
+            for title, facts in result.footer.items()
+        }
+        title = f"{self.probe.name}: {', '.join(self.each)}"
+        return Page(title, [*tasks, *self.findings], list(self._sections()), footer).html()
+
+
+def _without_head_numbers(labels: pd.DataFrame) -> pd.DataFrame:
+    kept = labels.drop(columns=list(_HEAD_COLUMNS), errors="ignore")
+    for name in kept.select_dtypes(exclude=["number", "bool"]):
+        kept[name] = kept[name].replace(_HEAD_IN_NAME, " head", regex=True)
+    return kept
+
+
+def _columns(table: pd.DataFrame) -> list[pd.Series]:
+    return [column for _, column in table.items()]

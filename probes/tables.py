@@ -1,0 +1,82 @@
+"""Reading any probe's table: which column is its measure, and which ones label its rows."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechicl.evaluation.columns import bounds_of, main_measure
+from mechicl.report import curves, dots, heatmaps
+
+
+def head_names(table: pd.DataFrame, prefix: str = "") -> pd.Series:
+    return "L" + table[f"{prefix}layer"].astype(str) + "H" + table[f"{prefix}head"].astype(str)
+
+
+def measure_of(table: pd.DataFrame) -> str | None:
+    """The column that has an interval, or else the last one of numbers, fractions before counts."""
+    numbers = list(table.select_dtypes("float")) or list(table.select_dtypes("number"))
+    return main_measure(table) or (numbers[-1] if numbers else None)
+
+
+def labels_of(table: pd.DataFrame, measure: str) -> list[str]:
+    """The columns that say what a row is about.
+
+    They are the words and counts before the measure, and as many other columns as tell rows apart.
+    """
+    columns = list(table.columns)
+    position = columns.index(measure)
+    before, after = columns[:position], columns[position + 1 :]
+    labels = list(table[before].select_dtypes(exclude=["float", "bool"]))
+    labels += [name for name in after if name in ("test", "step")]
+    for name in before + list(table[after].select_dtypes(exclude="float")):
+        is_ambiguous = table.duplicated(labels).any() if labels else len(table) > 1
+        if is_ambiguous and name not in labels and table[name].nunique() > 1:
+            labels.append(name)
+    return labels
+
+
+def row_names(table: pd.DataFrame, labels: list[str]) -> pd.Series:
+    """Each row's labels as a few words, such as "L1H3" or "layer 2, mlp"."""
+    parts = []
+    if {"layer", "head"} <= set(labels):
+        parts.append(head_names(table))
+        labels = [name for name in labels if name not in ("layer", "head")]
+    for name in labels:
+        is_number = pd.api.types.is_numeric_dtype(table[name])
+        parts.append(f"{name} " + table[name].astype(str) if is_number else table[name].astype(str))
+    names = [", ".join(map(str, row)) for row in zip(*parts, strict=True)]
+    return pd.Series(names or "", index=table.index)
+
+
+def default_figure(table: pd.DataFrame) -> list[go.Figure]:
+    """A grid for heads, curves along a label that is a number, or else a dot for each row."""
+    if table.empty or not (measure := measure_of(table)):
+        return []
+    labels = labels_of(table, measure)
+    shown = table[[*labels, measure]]
+    if bounds := bounds_of(table, measure):
+        shown = shown.assign(low=table[bounds[0]].to_numpy(), high=table[bounds[1]].to_numpy())
+    if not labels or shown.duplicated(labels).any():
+        shown, labels = shown.assign(row=range(len(shown))), [*labels, "row"]
+    if set(labels) == {"layer", "head"}:
+        return heatmaps(shown, "head", "layer", measure)
+    axes = [name for name in shown[labels].select_dtypes("number") if shown[name].nunique() > 1]
+    if not axes:
+        named = shown.assign(series=row_names(shown, labels).to_numpy())
+        return dots(named, "series", measure)
+    x = max(axes, key=lambda name: shown[name].nunique())
+    others = [name for name in labels if name != x]
+    named = shown.assign(series=row_names(shown, others).to_numpy()).sort_values(x, kind="stable")
+    return curves(named, x, measure, "series" if others else None)
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A name that comes again is numbered, as in "lines #2"."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return distinct
