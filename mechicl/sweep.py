@@ -1,12 +1,13 @@
 """A grid of runs, and one table of their results."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any
 
 import pandas as pd
@@ -14,26 +15,59 @@ import torch
 from pydantic import Field
 
 from mechicl import plugins
-from mechicl.errors import UserError
+from mechicl.errors import NotApplicable, UserError, look_up
+from mechicl.estimators import Estimator
 from mechicl.evaluation import evaluate
+from mechicl.evaluation.predictors import estimator
 from mechicl.evaluation.results import PROMPTS
 from mechicl.evaluation.suites import build_tests
 from mechicl.files import checksum, claim, read_toml, write_atomically
+from mechicl.probes.runner import Request
+from mechicl.probes.tables import distinct_names
 from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.stamps import digest, is_current, note_loaded_code, write_stamped
 from mechicl.store import Run
 from mechicl.store.run import MANIFEST, find_run
+from mechicl.tasks import Task
 from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec, make_spec
 from mechicl.values import Value, flatten
 
 MAX_RUNS = 10_000
+# Among `baselines`, this stands for those of each run's task.
+TASKS_OWN = "task"
 
 
 class Tests(Value):
+    """`baselines` are the task's own, or named estimators. A probe is a name, or a table of its
+    `name` and its options.
+    """
+
     suites: Annotated[tuple[str, ...], Field(min_length=1)] = ("in-distribution",)
     prompts: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] = PROMPTS
+    baselines: tuple[str, ...] = ()
+    probes: tuple[str | dict[str, Any], ...] = ()
+
+    def estimators(self, task: Task) -> list[str]:
+        named = [name for name in self.baselines if name != TASKS_OWN]
+        return [*task.baselines(), *named] if TASKS_OWN in self.baselines else named
+
+    def requests(self) -> dict[str, dict[str, Any]]:
+        """Each probe's keys, by the file for its table. A probe that comes again is numbered."""
+        entries = [{"name": each} if isinstance(each, str) else each for each in self.probes]
+        names = distinct_names(_request(keys).probe.name for keys in entries)
+        files = (f"probe-{name.replace(' #', '-')}.csv" for name in names)
+        return dict(zip(files, entries, strict=True))
+
+
+def _request(keys: dict[str, Any]) -> Request:
+    options = dict(keys)
+    if "name" not in options:
+        raise UserError('A table in evaluate.probes needs a name, as in name = "entropy".')
+    manner = options.keys() & {"suite", "snapshots", "ablate", "replacement"}
+    how = {key: options.pop(key) for key in manner}
+    return Request.of(options.pop("name"), options, **how)
 
 
 @dataclass(frozen=True)
@@ -48,7 +82,10 @@ class Sweep:
     def read(cls, path: str | Path) -> "Sweep":
         base = read_toml(path)
         grid, slurm = base.pop("grid", None), base.pop("slurm", None)
-        tests = Tests.parse(base.pop("evaluate", {}))
+        asked = base.pop("evaluate", {})
+        if isinstance(asked, dict) and isinstance(asked.get("baselines"), bool):
+            asked["baselines"] = [TASKS_OWN] if asked["baselines"] else []
+        tests = Tests.parse(asked)
         if not isinstance(grid, dict) or not grid:
             raise UserError(f"{path} needs a [grid] table, with lines such as seed = [0, 1, 2].")
         grid = flatten(grid)
@@ -61,6 +98,10 @@ class Sweep:
         cells = [(point, make_spec("lines", base, point)) for point in points]
         for task in {spec.task for _, spec in cells}:
             build_tests(tests.suites, task)  # a wrong name is refused before anything trains
+            for name in tests.estimators(task):
+                look_up("estimator", name.partition(":")[0], Estimator.kinds)
+                estimator(name, task)
+        tests.requests()
         for parent in {spec.start_from for _, spec in cells if spec.start_from}:
             find_run(parent)
         return cls(cells, tests, None if slurm is None else Slurm.parse(slurm))
@@ -68,7 +109,8 @@ class Sweep:
     def run(self, scheduler: Scheduler) -> tuple[pd.DataFrame, Failures]:
         """The table of the runs that finished, also written as results.csv, and what failed."""
         folders = [scheduler.folder_of(spec) for _, spec in self.cells]
-        name = f"scores-{checksum(self.tests.dump())[:10]}.csv"
+        scoring = {key: self.tests.dump()[key] for key in ("suites", "prompts", "baselines")}
+        name = f"scores-{checksum({key: v for key, v in scoring.items() if v})[:10]}.csv"
         results, mark = scheduler.folder / "results.csv", scheduler.folder / ".sweep"
         if (scheduler.folder / MANIFEST).exists() or (results.exists() and not mark.exists()):
             raise UserError(
@@ -90,40 +132,91 @@ class Sweep:
             ]
             table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
             write_atomically(results, to_csv(table))
+            for file, keys in self.tests.requests().items():
+                failures |= self._probe(scheduler, trained, file, keys)
         return table, failures
+
+    def _probe(
+        self, scheduler: Scheduler, runs: dict[Path, RunSpec], file: str, keys: dict[str, Any]
+    ) -> Failures:
+        """Run one probe wherever its saved table cannot be reused, and gather all in `file`."""
+        name, function = f"probe-{checksum(keys)[:10]}.csv", _request(keys).probe.measure
+        jobs = [
+            Job((f"{file} of {folder}",), partial(_run_probe, folder / name, keys, made_from))
+            for folder, made_from in _stale(runs, name, lambda _: [function])
+        ]
+        failures = scheduler.run("Probing", jobs)
+        folders = ((point, scheduler.folder_of(spec)) for point, spec in self.cells)
+        tables = [
+            _rows(point, folder / name)
+            for point, folder in folders
+            if folder in runs and f"{file} of {folder}" not in failures
+        ]
+        table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+        write_atomically(scheduler.folder / file, to_csv(table))
+        return failures
 
     def _scoring_jobs(self, runs: dict[Path, RunSpec], name: str) -> list[Job]:
         """One for each run whose saved scores cannot be reused."""
-        jobs = []
-        for folder, spec in runs.items():
-            homes = list(_homes_of_users_classes(spec))
-            made_from = digest([Run(folder).record["files"], homes], bool(homes or plugins.LOADED))
-            # A class that was typed into a notebook or a prompt has no file to compare.
-            if ("__main__", None) in homes or not is_current(folder / name, made_from):
-                work = partial(_score, folder / name, self.tests, made_from)
-                jobs.append(Job((str(folder),), work))
-        return jobs
+
+        def baselines(spec: RunSpec) -> list[object]:
+            names = self.tests.estimators(spec.task)
+            return [estimator(each, spec.task) for each in names]
+
+        return [
+            Job((str(folder),), partial(_score, folder / name, self.tests, made_from))
+            for folder, made_from in _stale(runs, name, baselines)
+        ]
+
+
+def _stale(
+    runs: dict[Path, RunSpec], name: str, also_uses: Callable[[RunSpec], list[Any]]
+) -> Iterator[tuple[Path, str]]:
+    """The runs whose saved table cannot be reused, each with the digest of its inputs."""
+    for folder, spec in runs.items():
+        homes = list(_homes_of_users_classes((spec, *also_uses(spec))))
+        made_from = digest([Run(folder).record["files"], homes], bool(homes or plugins.LOADED))
+        # Code that was typed into a notebook or a prompt has no file to compare.
+        if ("__main__", None) in homes or not is_current(folder / name, made_from):
+            yield folder, made_from
 
 
 def _homes_of_users_classes(value: object) -> Iterator[tuple[str, str | None]]:
     """The module and file of each. A spec has only their names, which other files may use too."""
+    if isinstance(value, Value | FunctionType) and not value.__module__.startswith("mechicl."):
+        yield value.__module__, getattr(sys.modules.get(value.__module__), "__file__", None)
     if isinstance(value, Value):
-        if not (module := type(value).__module__).startswith("mechicl."):
-            yield module, getattr(sys.modules.get(module), "__file__", None)
         value = tuple(dict(value).values())
     for part in value if isinstance(value, tuple) else ():
         yield from _homes_of_users_classes(part)
 
 
 def _score(path: Path, tests: Tests, made_from: str, device: torch.device) -> Failures:
+    run = Run(path.parent)
+    baselines = {name: name for name in tests.estimators(run.spec.task)}
     table = evaluate(
-        path.parent, tests.suites, by_length=False, prompts=tests.prompts, device=device
+        {"model": run} | baselines,
+        tests.suites,
+        by_length=False,
+        prompts=tests.prompts,
+        device=device,
     )
+    table.insert(table.columns.get_loc("predictor"), "run", "")
+    write_stamped(path, to_csv(table if baselines else table.drop(columns="predictor")), made_from)
+    return {}
+
+
+def _run_probe(path: Path, keys: dict[str, Any], made_from: str, device: torch.device) -> Failures:
+    try:
+        table = _request(keys).on(Run(path.parent).model(device=device), device).table
+    except NotApplicable as error:
+        # A grid may hold a model that lacks what the probe needs, which is no failure.
+        table = pd.DataFrame({"not_applicable": [str(error)]})
     write_stamped(path, to_csv(table), made_from)
     return {}
 
 
 def _rows(point: dict[str, Any], path: Path) -> pd.DataFrame:
-    scores = pd.read_csv(path).rename(columns={"predictor": "run"}).assign(run=str(path.parent))
+    measured = pd.read_csv(path).assign(run=str(path.parent))
     keys = {key: str(v) if isinstance(v, dict | list) else v for key, v in point.items()}
-    return pd.DataFrame(keys, index=scores.index).join(scores)
+    return pd.DataFrame(keys, index=measured.index).join(measured, rsuffix="_measured")

@@ -63,7 +63,7 @@ def sweep(
     as_csv: Csv = False,
 ) -> None:
     """Train a grid of runs, here or on Slurm, and gather one table."""
-    from mechicl.cli.output import show
+    from mechicl.cli.output import note, show
     from mechicl.scheduling import Scheduler
     from mechicl.sweep import Sweep
 
@@ -76,7 +76,14 @@ def sweep(
     table, failures = grid.run(scheduler)
     scores = ["error", "low", "high", "median", "median_low", "median_high"]
     with _then_failures(failures):
-        show(table, as_json, as_csv, table.filter([*grid.cells[0][0], "test", *scores, "run"]))
+        show(
+            table,
+            as_json,
+            as_csv,
+            table.filter([*grid.cells[0][0], "test", "predictor", *scores, "run"]),
+        )
+        for name in grid.tests.requests():
+            note(f"Probe: {folder / name}")
 
 
 def reproduce(
