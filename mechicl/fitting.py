@@ -107,6 +107,9 @@ def _start(
     task_sample = spec.task.fingerprint()
     if task_sample != spec.task.fingerprint():
         raise UserError("The task must draw only from the generator that it is given.")
+    if spec.clamp:
+        initial_model(spec)  # refuses a site that the model lacks, before any folder is made
+        spec.clamp.require_repeats(spec.task)
     if spec.model.has_users_code:
         # A model that reads its labels would train to a loss near 0.
         require_causal(spec.model.name, initial_model(spec), spec.task)

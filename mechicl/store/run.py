@@ -19,6 +19,7 @@ from mechicl.store.formats import FORMAT, migrated
 from mechicl.store.model_sample import model_sample
 from mechicl.tasks import Task
 from mechicl.training import RunSpec
+from mechicl.training.clamped import Clamped
 from mechicl.training.step import state_under
 from mechicl.training.trainer import initial_model
 
@@ -188,6 +189,7 @@ class Run:
             family=checksum(self.spec.settings() | {"seed": None, "snapshots": None, "step": step}),
             seed=self.spec.seed,
             bundled=self.bundled,
+            interventions=self.spec.clamp.names(),
         )
         return model.to(device)
 
@@ -239,14 +241,21 @@ def open_run(folder: str | Path) -> Run:
         return run
 
 
-def load(folder: str | Path, step: int | None = None, device: torch.device | str = "cpu") -> Model:
+def load(
+    folder: str | Path,
+    step: int | None = None,
+    device: torch.device | str = "cpu",
+    *,
+    clamped: bool = True,
+) -> Model:
     """A run's model, or a bundled one. With `step`, only that snapshot has to be intact.
 
-    A snapshot may also be named as `RUN@STEP`.
+    A snapshot may also be named as `RUN@STEP`. `clamped=False` lifts the spec's clamps.
     """
     folder, named_step = split_step(folder)
     step = named_step if step is None else step
-    return (open_run(folder) if step is None else Run(folder)).model(step, device)
+    model = (open_run(folder) if step is None else Run(folder)).model(step, device)
+    return model.lifted() if isinstance(model, Clamped) and not clamped else model
 
 
 def split_step(name: str | Path) -> tuple[str | Path, int | None]:

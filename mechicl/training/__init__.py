@@ -1,6 +1,7 @@
 """Specs, recipes, optimisers, curricula and the loop."""
 
 from mechicl.training.callbacks import Callback, Status
+from mechicl.training.clamps import Clamps
 from mechicl.training.curriculum import Curriculum
 from mechicl.training.optimizers import Optimizer
 from mechicl.training.presets import PRESETS

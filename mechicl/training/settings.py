@@ -9,10 +9,13 @@ from mechicl.errors import UserError, look_up
 from mechicl.files import read_toml
 from mechicl.tasks import Regression, Task
 from mechicl.tasks.catalog import task_fields
+from mechicl.training.clamps import Clamps
 from mechicl.training.curriculum import Curriculum
 from mechicl.training.presets import PRESETS, Preset
 from mechicl.training.spec import RunSpec, takes_head_decay
 from mechicl.values import assign, flatten
+
+_EMPTY = {"curriculum": Curriculum(), "clamp": Clamps()}
 
 
 def make_spec(source: str | Path | RunSpec = "lines", *layers: Mapping[str, Any] | None) -> RunSpec:
@@ -82,4 +85,5 @@ def _apply(data: dict[str, Any], changes: Mapping[str, Any]) -> None:
         if key == "task" and isinstance(value, str):
             data["task"] = task_fields(value, Task.parse(data["task"]))
             continue
-        assign(data, key, Curriculum() if (key, value) == ("curriculum", "none") else value)
+        is_none = key in _EMPTY and value == "none"
+        assign(data, key, _EMPTY[key] if is_none else value)

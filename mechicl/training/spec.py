@@ -11,6 +11,7 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -19,6 +20,7 @@ from mechicl.model import AnyBlueprint, Architecture, Blueprint
 from mechicl.model.blueprint import Init
 from mechicl.tasks import AnyTask, Regression, Task
 from mechicl.tasks.catalog import task_fields
+from mechicl.training.clamps import Clamps
 from mechicl.training.curriculum import DIMENSION_KEYS, Curriculum
 from mechicl.training.optimizers import AnyOptimizer
 from mechicl.training.recipes import RECIPE_KEYS, RECIPES, LossWeights, Precision
@@ -50,6 +52,7 @@ class RunSpec(Value):
     loss_weights: LossWeights = _from_recipe()
     log_every: PositiveInt = _from_recipe()
     head_decay: NonNegativeFloat = 0.0
+    clamp: Clamps = Clamps()
     start_from: str | None = None
     snapshots: Annotated[int, Field(ge=1, le=1000)] = 12
     checkpoint_every: PositiveInt | None = None
@@ -58,6 +61,21 @@ class RunSpec(Value):
     @classmethod
     def _task_by_name(cls, task: Any) -> Any:
         return task_fields(task, Task()) if isinstance(task, str) else task
+
+    @field_validator("clamp", mode="before")
+    @classmethod
+    def _clamps_by_kind(cls, clamp: Any) -> Any:
+        if isinstance(clamp, str):
+            raise UserError("Name the kind of clamp, as in clamp.previous_token=L0H1.")
+        return clamp
+
+    @model_serializer(mode="wrap")
+    def _without_empty_clamps(self, handler: Any) -> dict[str, Any]:
+        # Sweep folders are named by a hash of the fields, so a run without clamps must add none.
+        fields = handler(self)
+        if not self.clamp:
+            fields.pop("clamp", None)
+        return fields
 
     @field_validator("start_from", mode="before")
     @classmethod

@@ -13,6 +13,7 @@ from mechicl.model import Model
 from mechicl.seeding import seeded_globally
 from mechicl.tasks import Prompts, later_half
 from mechicl.training.batches import Batches
+from mechicl.training.clamped import clamped
 from mechicl.training.curriculum import Stage
 from mechicl.training.spec import RunSpec
 from mechicl.training.step import Step
@@ -43,7 +44,8 @@ def require_training_memory(spec: RunSpec, device: torch.device) -> None:
 
 
 def initial_model(spec: RunSpec) -> Model:
-    return spec.model.make(spec.task, spec.seed, spec.init or "gpt2")
+    model = spec.model.make(spec.task, spec.seed, spec.init or "gpt2")
+    return clamped(model, spec.clamp) if spec.clamp else model
 
 
 class Trainer:

@@ -1,0 +1,151 @@
+"""Interventions that a spec holds, and that act on every pass of a run's model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self
+
+import torch
+from jaxtyping import Bool, Float
+from pydantic import ValidationInfo, field_validator, model_validator
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mechicl.errors import UserError
+from mechicl.hooks import Edit, Site, parse_sites
+from mechicl.model import Model
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import Task
+from mechicl.tasks.layouts import Layout, Tokens
+from mechicl.values import Value
+
+_HEAD = re.compile(r"L(\d+)H(\d+)", re.IGNORECASE)
+_SUBLAYER = re.compile(r"L(\d+)\.(attn|mlp)", re.IGNORECASE)
+
+
+class Clamps(Value):
+    """Each field names sites, as in "L0H1,L0H2".
+
+    `zero` silences heads, attention layers or MLPs. The other two give heads an ideal pattern.
+    """
+
+    zero: str = ""
+    previous_token: str = ""
+    induction: str = ""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _one_spelling(cls, sites: Any, info: ValidationInfo) -> str:
+        text = ",".join(map(str, sites)) if isinstance(sites, list | tuple) else str(sites)
+        names = [name for name in re.split(r"[\s,+]+", text) if name not in ("", "none")]
+        return ",".join(sorted({_site_name(name, info.field_name == "zero") for name in names}))
+
+    @model_validator(mode="after")
+    def _one_clamp_each(self) -> Self:
+        names = [name for _, sites in self for name in sites.split(",") if name]
+        for name in names:
+            if names.count(name) > 1:
+                raise UserError(f"{name} is clamped twice.")
+        return self
+
+    def __bool__(self) -> bool:
+        return any(sites for _, sites in self)
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"{sites} ({kind.replace('_', '-')})" for kind, sites in self if sites)
+
+    def require_repeats(self, task: Task) -> None:
+        """Without them, the ideal induction pattern would attend to the first token throughout."""
+        if self.induction:
+            drawn = task.sample(64, generator(Stream.FIXED, "task sample"))
+            if not after_copies(task.layout.to_tokens(drawn.xs, drawn.ys), task.layout).any():
+                raise UserError(
+                    f"clamp.induction needs inputs that recur within a prompt, and those of "
+                    f"{task.name} do not. Try the preset retrieval."
+                )
+
+
+def _site_name(name: str, takes_sublayers: bool) -> str:
+    if match := _HEAD.fullmatch(name):
+        return str(Site(int(match[1]), "head", int(match[2])))
+    if takes_sublayers and (match := _SUBLAYER.fullmatch(name)):
+        return str(Site(int(match[1]), match[2].lower()))
+    examples = "L0H1, L0.attn or L0.mlp" if takes_sublayers else "L0H1"
+    raise UserError(f"Expected sites such as {examples}, got {name!r}.")
+
+
+def previous_tokens(tokens: Tokens, layout: Layout) -> Bool[Tensor, "1 query key"]:
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return (places == places[:, None] - 1)[None]
+
+
+def after_copies(tokens: Tokens, layout: Layout) -> Bool[Tensor, "batch query key"]:
+    """For each query, the tokens that followed its earlier copies."""
+    same = tokens[:, :, None] == tokens[:, None]
+    if same.ndim == 4:
+        same = same.all(-1)
+    is_query = torch.zeros(tokens.shape[1], dtype=torch.bool, device=tokens.device)
+    is_query[layout.queries].fill_(True)
+    copies = same & (is_query & is_query[:, None]).tril(-1)
+    return pad(copies[..., :-1], (1, 0))
+
+
+_IDEAL_KEYS = {"previous_token": previous_tokens, "induction": after_copies}
+
+
+class ClampEdits:
+    """The clamps on one model, as hooks. They never wait for the device, and work under vmap."""
+
+    def __init__(self, clamps: Clamps, model: Model) -> None:
+        self.layout = model.layout
+        # For each kind of clamp and each site's hook point, the heads, or None for all of it.
+        self.heads: dict[str, dict[Site, list[int | None]]] = {}
+        for kind, names in clamps:
+            self.heads[kind] = defaultdict(list)
+            for site in parse_sites(model, names):
+                hook = site.hook if kind == "zero" else f"blocks.{site.layer}.attn.hook_pattern"
+                model.part(hook)  # refuses a model that lacks it
+                self.heads[kind][Site(site.layer, hook)].append(site.head)
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(site for by_site in self.heads.values() for site in by_site)
+
+    def on(self, tokens: Tokens) -> Iterator[dict[str, Edit]]:
+        """The edits of each kind of clamp, since two kinds may share a hook point."""
+        yield {site.hook: partial(_zero, heads) for site, heads in self.heads["zero"].items()}
+        for kind, keys in _IDEAL_KEYS.items():
+            if chosen := self.heads[kind]:
+                ideal = _spread_over(keys(tokens, self.layout))
+                yield {site.hook: partial(_attend, ideal, heads) for site, heads in chosen.items()}
+
+
+def _spread_over(keys: Bool[Tensor, "batch query key"]) -> Float[Tensor, "batch query key"]:
+    """Even attention to the keys. A query that has none rests on the first token."""
+    is_first = torch.arange(keys.shape[-1], device=keys.device) == 0
+    keys = keys | (is_first & ~keys.any(-1, keepdim=True))
+    return keys / keys.sum(-1, keepdim=True)
+
+
+def _is_chosen(heads: list[Any], count: int, device: torch.device) -> Bool[Tensor, " head"]:
+    # Indexing by a list would copy it to the device, which a CUDA graph does not allow.
+    each = torch.arange(count, device=device)
+    return torch.stack([each == head for head in heads]).any(0)
+
+
+def _zero(heads: list[int | None], activation: Tensor) -> Tensor:
+    if None in heads:
+        return 0 * activation  # its weights then have a gradient of 0, and not none
+    return activation.masked_fill(
+        _is_chosen(heads, activation.shape[2], activation.device)[:, None], 0
+    )
+
+
+def _attend(
+    ideal: Float[Tensor, "#batch query key"],
+    heads: list[int | None],
+    pattern: Float[Tensor, "batch head query key"],
+) -> Float[Tensor, "batch head query key"]:
+    chosen = _is_chosen(heads, pattern.shape[1], pattern.device)
+    return torch.where(chosen[:, None, None], ideal[:, None].to(pattern.dtype), pattern)
