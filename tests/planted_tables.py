@@ -4,6 +4,7 @@ from itertools import product
 
 import pandas as pd
 
+from mechicl.experiments.mechanisms.plateau import FREE, INDUCTION, MISPLACED, PREVIOUS_TOKEN
 from mechicl.experiments.trends import shorter
 
 CLASSES = ["linear", "quadratic", "relu-net"]
@@ -15,6 +16,8 @@ NAMED_BOUNDS = [
     "late_excess",
     "late_commonest",
     "B",
+    "plateau",
+    "matching",
     "excess",
     "risk",
     "value",
@@ -408,6 +411,24 @@ PLANTED = {
     "boundary-errors": (
         put("error", 0.1, only("normalised labels"))(errors(["standard", "normalised labels"])),
         [[put("error", 2, "sigma == 10")]],
+    ),
+    "plateau": (
+        edited(
+            grid(model=[FREE, PREVIOUS_TOKEN, MISPLACED, INDUCTION]),
+            put("plateau", 120),
+            put("plateau", 50, only(PREVIOUS_TOKEN)),
+            put("plateau", 20, only(INDUCTION)),
+            put("matching", 0.9),
+        ),
+        [
+            [put("plateau", steps, only(name)), put("plateau", 30), put("matching", 0.2)]
+            for name, steps in [
+                (PREVIOUS_TOKEN, 130),
+                (PREVIOUS_TOKEN, 70),
+                (MISPLACED, 45),
+                (INDUCTION, 55),
+            ]
+        ],
     ),
     "recipes": (
         put("value", 1)(grid(model=["adam", "fast"], measure=MEASURES)),
