@@ -16,6 +16,7 @@ from mechicl.hooks.interventions import Intervention, Where, edits_for
 from mechicl.hooks.recording import hooked, measurement, record
 from mechicl.language import LanguageModel, WordList, Words
 from mechicl.language.corpus import WORD_LISTS
+from mechicl.language.numbers import fitting_trees, require_numbers
 from mechicl.language.words import EXAMPLES
 from mechicl.model.edits import has_hooks
 from mechicl.model.sites import is_pattern
@@ -79,7 +80,11 @@ class TextAblator:
 
     @cached_property
     def _texts(self) -> list[Int[Tensor, "batch pos"]]:
-        assert not isinstance(self.task, Task)
+        if isinstance(self.task, Task):
+            require_numbers(self.model, self.task)
+            drawn = self.task.prompts(REFERENCE_TEXTS, self.seed, Stream.REFERENCE)
+            trees = fitting_trees(self.model, drawn.xs, drawn.ys)
+            return [torch.tensor([tree.trunk]) for tree in trees]
         sources: list[Words] = list(WORD_LISTS) if self.task is None else [self.task]
         texts = []
         for words in (WordList(self.model, source) for source in sources):

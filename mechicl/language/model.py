@@ -1,5 +1,6 @@
 """A Hugging Face causal model, with TransformerLens's hook points when they are asked for."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from mechicl.errors import NotApplicable, UserError, look_up
 from mechicl.files import user_path
 from mechicl.hardware import full_precision
+from mechicl.language import numbers
 from mechicl.language.loading import dtype_name, load_pretrained, not_causal
 from mechicl.model.sites import BLOCK_HOOKS, LABEL_SCALE, Site, is_pattern
+from mechicl.predictor import Inputs, Labels
 from mechicl.tasks.layouts import Symbols
 
 PREFIX = "hf:"
@@ -24,14 +27,22 @@ _TRIAL_TOKENS = 13
 
 
 class LanguageModel:
-    """`name` is a model on the Hub or a folder, with or without `hf:`. Its own code never runs."""
+    """`name` is a model on the Hub or a folder, with or without `hf:`. Its own code never runs.
+
+    It is a Predictor of numbers, which it reads with two decimals, or with N as NAME:decimals=N.
+    """
 
     # Whether each prompt needs a row of its own from its first token on, beside prompts as long.
     needs_whole_prompts = False
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
-        self.source = name.removeprefix(PREFIX)
-        self.name, self.device = PREFIX + self.source, torch.device(device)
+        self.name, self.device = PREFIX + name.removeprefix(PREFIX), torch.device(device)
+        self.source, is_given, decimals = name.removeprefix(PREFIX).partition(":decimals=")
+        if is_given and not re.fullmatch("[0-9]", decimals):
+            raise UserError(f"decimals must be a whole number from 0 to 9, got {decimals!r}.")
+        self.decimals = int(decimals) if is_given else numbers.DECIMALS
+        # How many answers `predict` has given, and how many of those were not numbers.
+        self.answer_count = self.non_number_count = 0
         if self.source.startswith(("/", ".", "~")) or Path(self.source).exists():
             self.source = str(user_path(self.source))
             if not Path(self.source, "config.json").is_file():
@@ -103,6 +114,11 @@ class LanguageModel:
                 f"A prompt has {length:,} tokens, and {self.name} takes at most {self.window:,}. "
                 "Use fewer examples or a shorter text."
             )
+
+    def looks_only_nearby(self, length: int) -> bool:
+        """Whether so many tokens meet a window of attention, which our masks would override."""
+        limits = ("sliding_window", "window_size", "attention_chunk_size")
+        return any(length > (getattr(self.config, key, None) or length) for key in limits)
 
     @property
     def tokens_at_once(self) -> int:
@@ -247,9 +263,12 @@ class LanguageModel:
         def select(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             return args[0].flatten(0, 1)[None, places.to(args[0].device)]
 
-        tokens = tokens.to(self.device)
+        tokens, positions = tokens.to(self.device), inputs.get("position_ids")
+        if positions is None and "past_key_values" in inputs:
+            counted = torch.arange(tokens.shape[1], device=self.device).expand_as(tokens)
+            positions = inputs["past_key_values"].get_seq_length() + counted
         with (
-            self.changes(tokens, inputs.get("position_ids"), prompt_length),
+            self.changes(tokens, positions, prompt_length),
             self.network.get_output_embeddings().register_forward_pre_hook(select),
         ):
             output = self.network(input_ids=tokens, **{"use_cache": False} | inputs)
@@ -257,3 +276,19 @@ class LanguageModel:
         # Some models rule tokens out with a logit of minus infinity.
         self.require_finite(logits.detach().amax(-1), "log-probabilities")
         return logits, output.get("past_key_values")
+
+    def answers(
+        self, xs: Any, ys: Any, queries: Any = None, only_last: bool = False
+    ) -> Float[Tensor, "batch answer y_dim"]:
+        """Its greedy answers to prompts of numbers, with NaN for each that is not a number."""
+        found = numbers.answers(self, xs, ys, queries, only_last)
+        self.answer_count += found[..., 0].numel()
+        self.non_number_count += int(found[..., 0].isnan().sum())
+        return found
+
+    def predict(self, xs: Inputs, ys: Labels) -> Labels:
+        """An answer that is not a number counts as 0, the guess that ignores the prompt."""
+        return self.answers(xs, ys).nan_to_num(0.0)
+
+    def predict_queries(self, xs: Inputs, ys: Labels, queries: Inputs) -> Labels:
+        return self.answers(xs, ys, queries).nan_to_num(0.0)

@@ -81,11 +81,7 @@ def answer(model: LanguageModel, scripts: Sequence[Script]) -> list[list[Answer]
         packed = _pack(script)
         length = max(packed.positions) + 1
         model.require_room(length)
-        # Our mask would override a window of attention that the prompt is long enough to meet.
-        limits = ("sliding_window", "window_size", "attention_chunk_size")
-        local = any(
-            len(packed.tokens) > (getattr(model.config, key, None) or 10**9) for key in limits
-        )
+        local = model.looks_only_nearby(len(packed.tokens))
         if model.needs_whole_prompts:
             alone = zip(_unbranched(script), script.questions, strict=True)
             rows += [replace(row, prompt_length=question.prefix) for row, question in alone]
