@@ -14,7 +14,7 @@ QUICK = {
     **dict.fromkeys(["steps", "stack"], "steps"),
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
     **dict.fromkeys(["heads", "probes", "bank"], "probing"),
-    **{name: name for name in ["estimators", "pages", "language", "growth"]},
+    **{name: name for name in ["estimators", "pages", "language", "regression", "growth"]},
 }
 # These take from five minutes to an hour, and run only when named.
 SLOW = dict.fromkeys(["presets", "precision", "twenty", "garg", "peers"], "training")
