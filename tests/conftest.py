@@ -125,3 +125,21 @@ def save_language_model(folder, family="llama", start=True):
 @pytest.fixture(scope="session")
 def tiny_language_model(tmp_path_factory):
     return save_language_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_regressor(tmp_path_factory):
+    """A tiny language model that writes only digits and newlines, so most answers are numbers."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("digits")
+    name = save_language_model(folder)
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    encode = transformers.AutoTokenizer.from_pretrained(folder).encode
+    rows = network.get_output_embeddings().weight.data
+    kept = {encode(digit)[0]: rows[encode(digit)[0]].clone() for digit in "123\n"}
+    rows.zero_()
+    for token, row in kept.items():
+        rows[token] = row
+    network.save_pretrained(folder)
+    return name

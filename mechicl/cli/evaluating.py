@@ -12,20 +12,21 @@ from mechicl.cli.options import (
     Json,
     PageOut,
     Plugins,
-    PromptCount,
     Seed,
     Settings,
     given,
 )
 
-_PREDICTOR = f"{RUN_HELP} Or an estimator, such as ridge:penalty=0.1."
+_PREDICTOR = f"{RUN_HELP} Or an estimator, such as ridge:penalty=0.1, or hf:NAME."
 
 
 def evaluate(
     predictors: Annotated[list[str], typer.Argument(metavar="PREDICTOR...", help=_PREDICTOR)],
     suite: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="May be repeated. By default, all that fit."),
+        typer.Option(
+            metavar="NAME", help="May be repeated. By default, all that fit, or a few for hf:NAME."
+        ),
     ] = None,
     task: Annotated[
         str | None,
@@ -48,7 +49,10 @@ def evaluate(
             "except in a paper's own suites.",
         ),
     ] = None,
-    prompts: PromptCount = 1280,
+    prompts: Annotated[
+        int | None,
+        typer.Option(min=1, help="Prompts for each test. By default 1280, or 32 with hf:NAME."),
+    ] = None,
     seed: Seed = 0,
     out: PageOut = None,
     device: Device = None,
@@ -56,13 +60,13 @@ def evaluate(
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Score runs and estimators on identical prompts, in and out of distribution."""
-    from mechicl.cli.output import note_bundled, page_first, show
+    """Score models and estimators on identical prompts, in and out of distribution."""
+    from mechicl.cli.output import note, note_bundled, page_first, show
     from mechicl.evaluation import measure
+    from mechicl.evaluation.language import language_models, size_text
     from mechicl.evaluation.predictors import is_estimator_name, open_all, reference_task
-    from mechicl.evaluation.suites import PROFILE
     from mechicl.hardware import pick_device
-    from mechicl.report.results import results_page, side_by_side
+    from mechicl.report.results import language_notes, results_page, side_by_side
     from mechicl.training.settings import make_task
 
     note_bundled(predictors)
@@ -70,8 +74,10 @@ def evaluate(
     tested = make_task(reference_task(opened), task, given(settings))
     if baselines is None:
         baselines = not suite and not any(map(is_estimator_name, predictors))
+    if language_models(opened):
+        note(size_text(tested, suite or (), prompts))
     results = measure(
-        opened, suite or PROFILE, task=tested, prompts=prompts, seed=seed, with_baselines=baselines
+        opened, suite or None, task=tested, prompts=prompts, seed=seed, with_baselines=baselines
     )
     if summary is None:
         summary = not (as_json or as_csv) or bool(results.protocols)
@@ -80,6 +86,7 @@ def evaluate(
             show(results.summary, as_json, as_csv, side_by_side(results.summary))
         else:
             show(results.by_length, as_json, as_csv)
+        note("\n".join(language_notes(results)))
 
 
 def predict(
@@ -107,10 +114,15 @@ def predict(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, as by default.")] = True,
 ) -> None:
     """Predict each row of a file from the rows above it. An empty y is a query."""
-    from mechicl.cli.output import note_bundled, show
+    from mechicl.cli.output import note, note_bundled, show
+    from mechicl.evaluation.predictors import open_predictor
     from mechicl.evaluation.prompt_file import predict_file
     from mechicl.hardware import pick_device
+    from mechicl.language import LanguageModel
+    from mechicl.language.numbers import format_of
 
     note_bundled([predictor])
-    table = predict_file(predictor, file, decimal, pick_device(device), x=x, y=y)
-    show(table, as_json, as_csv)
+    opened = open_predictor(predictor, pick_device(device))
+    if isinstance(opened, LanguageModel):
+        note(format_of(opened))
+    show(predict_file(opened, file, decimal, x=x, y=y), as_json, as_csv)

@@ -62,7 +62,6 @@ PageOut = Annotated[
     Path | None,
     typer.Option("--out", metavar="FILE.html", callback=_check_page, help="Write a page."),
 ]
-PromptCount = Annotated[int, typer.Option("--prompts", min=1, help="Prompts for each test.")]
 Seed = Annotated[int, typer.Option(min=0, help="Which test prompts to draw.")]
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Jobs at once. By default, one for each GPU or core.")

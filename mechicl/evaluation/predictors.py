@@ -10,6 +10,7 @@ import torch
 from mechicl.errors import NotApplicable, UserError, unknown
 from mechicl.estimators import Estimator
 from mechicl.files import user_path
+from mechicl.language import PREFIX, LanguageModel
 from mechicl.model import Origin
 from mechicl.predictor import Predictor
 from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
@@ -103,7 +104,9 @@ def estimator(
 
 
 def open_predictor(item: PredictorLike, device: torch.device | str = "cpu") -> Any:
-    """Load what names a run. An estimator's name stays a name until the task is known."""
+    """Load a run or a language model. An estimator's name stays a name until the task is known."""
+    if isinstance(item, str | Path) and str(item).startswith(PREFIX):
+        return LanguageModel(str(item), device)
     if isinstance(item, Run):
         return item.model(device=device)
     if isinstance(item, str | Path) and not is_estimator_name(item):

@@ -17,6 +17,7 @@ from mechicl.evaluation.prompt_range import beyond_training
 from mechicl.evaluation.prompt_table import parse_prompts, points_of
 from mechicl.evaluation.scoring import predictions
 from mechicl.files import read_text
+from mechicl.language import LanguageModel
 from mechicl.model import Model
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Symbols, Table, Task
@@ -35,6 +36,7 @@ def predict_file(
     """The file's rows with a `prediction`, each made from the labelled rows above it.
 
     `x` and `y` name the columns of the inputs and the labels, in a file with names of its own.
+    Where a language model's answer is not a number, the prediction is empty.
     """
     opened = open_predictor(predictor, device)
     task = about(opened).task
@@ -64,6 +66,12 @@ def predict_file(
     if isinstance(opened, Model):
         for finding in beyond_training(opened, table, prompts):
             warnings.warn(f"{path}: {finding}", stacklevel=1)
+    if missing := int(result[:, 0].isnan().sum()):
+        warnings.warn(
+            f"{path}: {missing} of the {len(result)} answers of {name_of(opened)} are not numbers, "
+            "so their predictions are empty.",
+            stacklevel=1,
+        )
     if isinstance(task, Table):
         _, result = task.in_own_units(xs, result)
     table[outputs] = result.numpy()
@@ -103,5 +111,9 @@ def _predict_rows(
                 np.stack([np.concatenate(s) for s in sequences[start : start + size]])
             )
             asked = Prompts(xs[batch], ys[batch], ys[batch])
-            result[batch[:, kept]] = predictions("The predictor", predictor, asked)[:, kept]
+            if isinstance(predictor, LanguageModel):
+                found = predictor.answers(asked.xs, asked.ys, only_last=is_query)
+            else:
+                found = predictions("The predictor", predictor, asked)
+            result[batch[:, kept]] = found[:, kept]
     return result

@@ -11,8 +11,9 @@ import torch
 from mechicl.errors import UserError
 from mechicl.estimators import Estimator
 from mechicl.evaluation.causality import require_causal
+from mechicl.evaluation.language import TEXT_PROMPTS, language_models, longest_text, require_fit
 from mechicl.evaluation.predictors import Predictors, about, estimator, open_all, reference_task
-from mechicl.evaluation.suites import PROFILE, build_tests
+from mechicl.evaluation.suites import PROFILE, build_tests, key_tests
 from mechicl.evaluation.tables import tables_of
 from mechicl.model import Model
 from mechicl.progress import Progress
@@ -44,7 +45,7 @@ class Results:
 
 def evaluate(
     predictors: Predictors,
-    suite: str | Sequence[str | Test] = PROFILE,
+    suite: str | Sequence[str | Test] | None = None,
     *,
     by_length: bool = True,
     **options: Any,
@@ -59,18 +60,29 @@ def evaluate(
 
 def measure(
     predictors: Predictors,
-    suite: str | Sequence[str | Test] = PROFILE,
+    suite: str | Sequence[str | Test] | None = None,
     *,
     task: Task | str | None = None,
-    prompts: int = PROMPTS,
+    prompts: int | None = None,
     seed: int = 0,
     with_baselines: bool = False,
     device: torch.device | str = "cpu",
 ) -> Results:
-    """Suites shift `task`, which is by default the first model's training task, or else lines."""
+    """Suites shift `task`, which is by default the first model's training task, or else lines.
+
+    By default, all suites that fit are run on 1,280 prompts. A language model is slow, so with one
+    the default is the task and a shift or two, on 32 prompts.
+    """
     opened = open_all(predictors, device)
+    readers = language_models(opened)
     given = Task.parse(task_fields(task, Task())) if isinstance(task, str) else task
     trained = reference_task(opened)
+    if prompts is None:
+        prompts = TEXT_PROMPTS if readers else PROMPTS
+    if suite is None:
+        suite = (
+            [test.name for test in key_tests(given or trained or Task())] if readers else PROFILE
+        )
     asked = [suite] if isinstance(suite, str | Test) else list(suite)
     if not asked:
         raise UserError("Name at least one suite or test.")
@@ -81,6 +93,8 @@ def measure(
     if not opened:
         raise UserError("Name at least one predictor.")
     tests = _tests(asked, task, opened)
+    for reader in readers.values():
+        require_fit(reader, tests, prompts, seed)
 
     def set_up(name: str, test: Test) -> Estimator:
         is_apart = test.columns["suite"] == _CUSTOM and given is None
@@ -103,7 +117,10 @@ def measure(
 
 def _tests(asked: Sequence[str | Test], task: Task, predictors: Mapping[str, Any]) -> list[Test]:
     facts = {name: about(predictor) for name, predictor in predictors.items()}
-    longest = min(each.max_points for each in facts.values())
+    limits = [each.max_points for each in facts.values()]
+    longest = min(
+        limits + [longest_text(each, task) for each in language_models(predictors).values()]
+    )
     trained = {name: each.task for name, each in facts.items() if each.origin and each.task}
     tests = []
     for test in build_tests([name for name in asked if isinstance(name, str)], task, longest):

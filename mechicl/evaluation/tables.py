@@ -12,8 +12,10 @@ from torch import Tensor
 
 from mechicl.evaluation.estimates import GROUPS, Estimate, RunningMean
 from mechicl.evaluation.intervals import POSITIVE, SHARE, median_interval
+from mechicl.evaluation.language import NON_NUMBERS
 from mechicl.evaluation.predictors import about
 from mechicl.evaluation.scoring import ERROR, measures_by_prompt, predictions
+from mechicl.language import LanguageModel
 from mechicl.predictor import Predictor
 from mechicl.tasks import Prompts, Task, Test
 
@@ -35,8 +37,19 @@ def tables_of(
     """The rows by context length, and the summary. `least_squares` sets the error rate."""
     objective, points, own = test.task.objective, test.task.points, slice(len(predictors))
 
+    # For each predictor, its answers that were not numbers at each length, and its prompts.
+    non_numbers, answered = np.zeros((len(predictors), points)), np.zeros(len(predictors))
+
+    def guess(index: int, name: str, predictor: Predictor, prompts: Prompts) -> Tensor:
+        answered[index] += len(prompts.xs)
+        if not isinstance(predictor, LanguageModel):
+            return predictions(name, predictor, prompts, objective)
+        answers = predictor.answers(prompts.xs, prompts.ys, prompts.queries).cpu()
+        non_numbers[index] += answers[..., 0].isnan().sum(0).numpy()
+        return answers.nan_to_num(0.0)
+
     def panel(prompts: Prompts) -> Tensor:
-        guesses = [predictions(*item, prompts, objective) for item in predictors.items()]
+        guesses = [guess(index, *item, prompts) for index, item in enumerate(predictors.items())]
         guesses.append(objective.trivial(prompts.targets).double())
         if least_squares:
             guesses.append(predictions("least-squares", least_squares, prompts))
@@ -54,6 +67,9 @@ def tables_of(
     columns = _error_columns(means.pop(ERROR).result(), torch.cat(kept))
     for key, mean in means.items():
         columns |= mean.result()[own].columns(key, f"{key}_", SHARE)
+    if any(isinstance(each, LanguageModel) for each in predictors.values()):
+        shares = non_numbers / answered[:, None]
+        columns[NON_NUMBERS] = np.column_stack([shares, shares[:, test.first :].mean(1)])
 
     by_length, summary = [], []
     for index, (name, predictor) in enumerate(predictors.items()):

@@ -7,7 +7,9 @@ import pandas as pd
 
 from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
+from mechicl.evaluation.language import NON_NUMBERS, language_models, non_number_text
 from mechicl.evaluation.tables import ROUNDING
+from mechicl.language.numbers import format_of
 from mechicl.report.figures import curves
 from mechicl.report.page import Page, Section, about_task, provenance
 from mechicl.report.tables import cell_text, interval_text
@@ -38,6 +40,11 @@ def side_by_side(summary: pd.DataFrame) -> pd.DataFrame:
         wide[row.predictor] = wide[row.predictor].astype(object)
         both = f"{cell_text(row.error)} (median {cell_text(row.median)})"
         wide.loc[(row.suite, row.test), row.predictor] = both
+    if NON_NUMBERS in summary:
+        for name, rows in summary.groupby("predictor", sort=False):
+            if rows[NON_NUMBERS].any():
+                shares = rows.set_index(["suite", "test"])[NON_NUMBERS]
+                wide[f"not numbers from {name}"] = shares.map(lambda share: f"{100 * share:.3g}%")
     if "seeds" in summary:
         for _, rows in summary[summary["seeds"] > 1].groupby(
             ["suite", "test", "seed_mean"], sort=False
@@ -95,9 +102,17 @@ def _summary_section(results: Results) -> Section:
     return Section("Summary", caption, table=side_by_side(results.summary))
 
 
+def language_notes(results: Results) -> Iterator[str]:
+    """How each language model was asked, and how many of its answers were not numbers."""
+    for name, model in language_models(results.predictors).items():
+        shares = results.by_length.loc[results.by_length["predictor"] == name, NON_NUMBERS]
+        yield f"{format_of(model)} {non_number_text(shares.mean())}"
+
+
 def findings(results: Results) -> Iterator[str]:
     """For each model, or each estimator if there is none: its first test, and where it fails."""
     yield about_task(results.task)
+    yield from language_notes(results)
     models = [name for name, p in results.predictors.items() if not isinstance(p, Estimator)]
     for name in models or results.predictors:
         rows = results.summary[results.summary["predictor"] == name]
