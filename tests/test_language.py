@@ -144,7 +144,7 @@ def test_refusals(cli, tiny_language_model, tmp_path):
     assert "Lower examples" in cli(
         "probe", "reversed-labels", tiny_language_model, "--set=examples=900", status=2
     )
-    assert "boundary needs a predictor" in cli("probe", "boundary", tiny_language_model, status=2)
+    assert "saturation needs a model" in cli("probe", "saturation", tiny_language_model, status=2)
     assert "no config.json" in cli("probe", "prefix-matching", "hf:./absent", status=2)
     name = save_language_model(tmp_path / "custom")
     classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}

@@ -9,9 +9,12 @@ import torch
 from conftest import save_language_model
 
 import mechicl
+from mechicl import probes
 from mechicl.errors import UserError
+from mechicl.estimators import LeastSquares
+from mechicl.evaluation.suites import build_tests
 from mechicl.hooks import ablate, intervene
-from mechicl.language import LanguageModel
+from mechicl.language import LanguageModel, numbers
 from mechicl.language.numbers import ANSWER_TOKENS, as_tree, read_numbers
 from mechicl.tasks import Task, named_task
 
@@ -135,6 +138,20 @@ def test_a_table_and_a_file_of_prompts_are_taken(cli, model, tiny_regressor, tmp
     assert [row["prediction"] for row in found] == [None if isnan(e) else e for e in expected]
 
 
+def test_suites_with_queries_and_labels_of_several_numbers_are_taken(model):
+    tasks = [named_task("linear", dim=2, points=3), named_task("retrieval", dim=2, points=3)]
+    tests = [test for test in build_tests(["garg"], tasks[0]) if test.task.has_own_queries]
+    drawn = tests[0].task.prompts(2)
+    answers = model.predict_queries(drawn.xs, drawn.ys, drawn.queries)
+    errors = (answers - drawn.targets).square().mean(0)[:, 0] / tests[0].task.error_scale
+    table = mechicl.evaluate(model, tests[:1], prompts=2)
+    assert table["error"].tolist() == pytest.approx(errors.tolist())
+    # This model writes no commas, so none of its answers has both numbers.
+    table = mechicl.evaluate(model, "in-distribution", task=tasks[1], prompts=2)
+    assert (table["not_numbers"] == 1).all()
+    assert table["relative"].tolist() == pytest.approx([1] * 3)
+
+
 def test_prompts_keep_within_the_window(model):
     with pytest.raises(UserError, match=r"“in distribution” is too long.* about 1\d would fit"):
         mechicl.evaluate(model)
@@ -149,3 +166,39 @@ def test_decimals_are_part_of_the_name_and_rounding_is_noticed(model, tiny_regre
     finer = LanguageModel(f"{tiny_regressor}:decimals=4")
     text = finer.tokenizer.decode(as_tree(finer, xs[0], xs[0] + 1).trunk)
     assert text == "<s>Feature 0: 0.0012\nOutput: 1.0012\n\nFeature 0: 0.0000\nOutput:"
+
+
+@pytest.fixture
+def planted(model, monkeypatch):
+    """Makes the model answer as least squares would from the rounded text, and then `finish`."""
+
+    def plant(finish):
+        def answers(_, xs, ys, queries, only_last):
+            fitted = LeastSquares(intercept=True).predict(*(v.round(decimals=2) for v in (xs, ys)))
+            return finish(fitted.double().round(decimals=2))[:, -1 if only_last else 0 :]
+
+        monkeypatch.setattr(numbers, "answers", answers)
+        return model
+
+    return plant
+
+
+def test_boundary_finds_a_planted_bound_and_counts_what_is_not_a_number(planted):
+    def table(finish):
+        return probes.boundary(planted(finish), task=Task(points=8))
+
+    assert table(lambda y: y.clamp(-30, 30))["B"].tolist() == [30, 30]
+    assert set(table(lambda y: y)["verdict"]) == {"no boundary found"}
+    assert table(lambda y: 0 * y + 3)["B"].isna().all()
+    # Only the largest of the twelve sizes of label is over 1,000.
+    result = probes.probe("boundary", planted(lambda y: y.where(y.abs() < 1000, nan)))
+    assert result.table["not_numbers"].tolist() == pytest.approx([1 / 12] * 2)
+    assert "It had 16 prompts. 8.33% of its answers were not numbers" in result.findings[-1]
+
+
+def test_algorithm_keeps_its_nudge_through_rounding(planted):
+    """Labels are so small here that the usual nudge would be rounded away."""
+    table = probes.algorithm(planted(lambda y: y), task=Task(points=8).widened(0.1))
+    first = table[table["test"] == "in distribution"].set_index("candidate")
+    assert first.loc["least-squares", "tied"]
+    assert first.loc["least-squares", "sensitivity_gap"] < 0.1

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import pandas as pd
 import torch
 from einops import rearrange
+from torch import Generator
 
 from mechicl.evaluation import Test
 from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.evaluation.predictors import PredictorLike
 from mechicl.evaluation.suites import build_tests, key_tests
 from mechicl.hooks import measurement
-from mechicl.predictor import Predictor
+from mechicl.language import LanguageModel
+from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.behaviour.comparison import (
     PROMPTS,
     fitted_clip,
@@ -23,7 +25,7 @@ from mechicl.probes.behaviour.comparison import (
     regression_task,
     relative_gap,
 )
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.progress import Progress
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
@@ -32,6 +34,12 @@ from mechicl.tasks.regression.distributions import normal
 
 # A nudge to the labels, relative to their size: well above float32's rounding, and still small.
 NUDGE = 0.02
+# A language model's answer moves in jumps, which a nudge as small as that would seldom cause.
+TEXT_NUDGE = 0.1
+# An answer moves by less than the nudge, and is rounded too, so a nudge spans several steps.
+_FEWEST_STEPS = 5
+# How many prompts of each size fit the one bound of clipped least squares.
+_FIT, _TEXT_FIT = 64, 4
 _RELATIVE_GAPS = (0.0, 2.0)
 _GENERIC = (
     *("least-squares", "ridge:penalty=0.01", "ridge:penalty=0.1", "ridge", "ridge:penalty=10"),
@@ -41,15 +49,30 @@ _GENERIC = (
 )
 
 
+def _nudged(subject: Predictor, block: Prompts, rng: Generator) -> tuple[Inputs, Labels, Labels]:
+    """The inputs and labels that every predictor gets, and a nudge of the labels.
+
+    A language model reads rounded numbers, so its rivals get those too, and the nudge is a whole
+    number of the last decimal's steps.
+    """
+    size, signs = block.ys.square().mean(1, keepdim=True).sqrt(), normal(block.ys.shape, rng).sign()
+    if not isinstance(subject, LanguageModel):
+        return block.xs, block.ys, NUDGE * size * signs
+    xs, ys, nudge = (
+        values.round(decimals=subject.decimals)
+        for values in (block.xs, block.ys, TEXT_NUDGE * size)
+    )
+    return xs, ys, nudge.clamp(min=_FEWEST_STEPS * 10.0**-subject.decimals) * signs
+
+
 def _gaps(
     subject: Predictor, rivals: list[Predictor], test: Test, prompts: int, seed: int
 ) -> Estimate:
     rng, gaps = generator(Stream.RESAMPLE, seed), RunningMean()
     for block in test.blocks(prompts, seed):
-        size = block.ys.square().mean(1, keepdim=True).sqrt()
-        nudge = NUDGE * size * normal(block.ys.shape, rng).sign()
-        ys = torch.cat([block.ys, block.ys + nudge, block.ys - nudge])
-        stacked = Prompts(block.xs.repeat(3, 1, 1), ys, ys)
+        xs, ys, nudge = _nudged(subject, block, rng)
+        ys = torch.cat([ys, ys + nudge, ys - nudge])
+        stacked = Prompts(xs.repeat(3, 1, 1), ys, ys)
         guesses = torch.stack([guess(each, stacked) for each in (subject, *rivals)])
         plain, up, down = rearrange(
             guesses, "predictor (labels batch) point -> labels predictor batch point", labels=3
@@ -60,7 +83,7 @@ def _gaps(
     return gaps.result()
 
 
-@register(
+@predictor_probe(
     draw=rankings, findings=ranking_findings, companions=["algorithm-steps", "class-preference"]
 )
 @measurement
@@ -80,7 +103,8 @@ def algorithm(
     task = regression_task(subject, task)
     names = dict.fromkeys([*_GENERIC, *task.baselines(), *class_estimators(task.base_function)])
     rivals = open_rivals([*names, *candidates], task)
-    samples = [task.widened(factor).prompts(64, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
+    count = _TEXT_FIT if isinstance(subject, LanguageModel) else _FIT
+    samples = [task.widened(factor).prompts(count, seed, Stream.REFERENCE) for factor in (1, 3, 10)]
     rivals |= fitted_clip(subject, task, samples)
     other_class = "linear" if task.base_function.kind == "quadratic" else "quadratic"
     tests = key_tests(task) + build_tests([other_class], task)

@@ -1,7 +1,6 @@
 """What is the largest label that the model will predict?"""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,8 @@ from mechicl.model import Model, Transformer
 from mechicl.model.edits import is_hooked
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import largest_labels, run_of
-from mechicl.probes.behaviour.comparison import scalar_task
-from mechicl.probes.behaviour.responses import PROMPTS, SIDES, last_prediction, responses_of
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
+from mechicl.probes.behaviour.responses import PROMPTS, SIDES, responses_for
 from mechicl.probes.representation.streams import DirectEffect
 from mechicl.report.tables import cell_text as number
 from mechicl.tasks import Task
@@ -23,7 +21,7 @@ from mechicl.tasks import Task
 @measurement
 def boundary_values(model: Model) -> list[float]:
     """B and -B, where they exist, from a few prompts and with no interval."""
-    responses = responses_of(partial(last_prediction, model), scalar_task(model, None), 16, 0)
+    responses = responses_for(model, None, 16, 0)
     bounds = [SIDES[response.side] * response.limits()[0] for response in responses]
     return [float(bound) for bound in bounds if not bound.isnan()]
 
@@ -69,15 +67,13 @@ def boundary_findings(table: pd.DataFrame) -> Iterator[str]:
         yield sentence
 
 
-@register(draw=None, findings=boundary_findings, companions=["response-curve", "saturation"])
+@predictor_probe(draw=None, findings=boundary_findings, companions=["response-curve", "saturation"])
 @measurement
 def boundary(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
 ) -> pd.DataFrame:
     """B and α on each side, beside the largest label of training and LayerNorm's hard bound."""
-    responses = responses_of(
-        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
-    )
+    responses = responses_for(subject, task, prompts, seed)
     table = pd.DataFrame([response.row(seed) for response in responses])
     if isinstance(subject, Model):
         table["largest_trained"] = _largest_labels(subject)

@@ -20,7 +20,7 @@ from mechicl.probes.behaviour.comparison import (
     ranking,
     regression_task,
 )
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.report import curves
 from mechicl.tasks import Mixture, Task
 from mechicl.tasks.regression.baselines import class_estimators
@@ -52,7 +52,7 @@ def _draw(table: pd.DataFrame) -> list[go.Figure]:
     return curves(table, "k", "gap", "rival", "test", log_y=True)
 
 
-@register(draw=_draw, findings=preference_findings)
+@predictor_probe(draw=_draw, findings=preference_findings)
 @measurement
 def class_preference(
     subject: Predictor,

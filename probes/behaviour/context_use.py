@@ -13,7 +13,7 @@ from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import FACTORS
 from mechicl.probes.behaviour.comparison import guess, regression_task
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.report import dots
 from mechicl.report.tables import cell_text as number
 from mechicl.seeding import Stream, generator
@@ -44,7 +44,7 @@ def _draw(table: pd.DataFrame) -> list[go.Figure]:
     return dots(table, "context", "change", "test", log=True)
 
 
-@register(draw=_draw, findings=context_findings)
+@predictor_probe(draw=_draw, findings=context_findings)
 @measurement
 def context_use(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0

@@ -14,7 +14,7 @@ from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import with_interval
 from mechicl.probes.behaviour.comparison import guess, regression_task
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.report import curves
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
@@ -37,7 +37,7 @@ def _draw(table: pd.DataFrame) -> list[go.Figure]:
     return curves(table, "radius", "pull")
 
 
-@register(draw=_draw, findings=hole_findings)
+@predictor_probe(draw=_draw, findings=hole_findings)
 @measurement
 def hole(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0

@@ -19,7 +19,7 @@ from mechicl.probes.behaviour.bank import (
     with_interval,
 )
 from mechicl.probes.behaviour.comparison import guess, regression_task
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.report.tables import cell_text as number
 from mechicl.store import Run
 from mechicl.store.stream import sequences_seen
@@ -48,7 +48,7 @@ def nearest_findings(table: pd.DataFrame) -> Iterator[str]:
         )
 
 
-@register(draw=None, findings=nearest_findings)
+@predictor_probe(draw=None, findings=nearest_findings)
 @measurement
 def nearest_sequences(
     subject: Predictor,

@@ -17,7 +17,7 @@ from mechicl.probes.behaviour.comparison import (
     rankings,
     regression_task,
 )
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.progress import Progress
 from mechicl.seeding import Stream
 from mechicl.store import Run
@@ -30,7 +30,7 @@ FEWEST_PROMPTS = 10
 _FIT_PROMPTS = 16
 
 
-@register(
+@predictor_probe(
     name="projection",
     draw=rankings,
     findings=ranking_findings,

@@ -1,16 +1,13 @@
 """How does the prediction follow a label that grows?"""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl.hooks import measurement
 from mechicl.predictor import Predictor
-from mechicl.probes.behaviour.comparison import scalar_task
-from mechicl.probes.behaviour.responses import PROMPTS, last_prediction, responses_of
-from mechicl.probes.registry import register
+from mechicl.probes.behaviour.on_text import predictor_probe
+from mechicl.probes.behaviour.responses import PROMPTS, responses_for
 from mechicl.report.figures import COLOURS, curves
 from mechicl.tasks import Task
 
@@ -41,13 +38,11 @@ def _draw(table: pd.DataFrame) -> list[go.Figure]:
     return figures
 
 
-@register(draw=_draw)
+@predictor_probe(draw=_draw)
 @measurement
 def response_curve(
     subject: Predictor, *, task: Task | None = None, prompts: int = PROMPTS, seed: int = 0
 ) -> pd.DataFrame:
     """The median prediction and its quartiles at each size of label, and the regime there."""
-    responses = responses_of(
-        partial(last_prediction, subject), scalar_task(subject, task), prompts, seed
-    )
+    responses = responses_for(subject, task, prompts, seed)
     return pd.concat([response.table() for response in responses], ignore_index=True)

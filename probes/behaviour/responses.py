@@ -6,6 +6,7 @@ it is made the query. That follows the paper, whose regimes depend on a prompt's
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
@@ -13,8 +14,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.errors import UserError
+from mechicl.language import LanguageModel
 from mechicl.predictor import Inputs, Labels, Predictor
-from mechicl.probes.behaviour.comparison import guess
+from mechicl.probes.behaviour.comparison import guess, scalar_task
+from mechicl.progress import tracked
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Prompts, Task
 
@@ -27,8 +30,9 @@ LEVELS = torch.logspace(-0.3, 3, 56, dtype=torch.float64)
 ACCURATE, FLAT = 0.1, 0.25
 NO_BOUNDARY = "no boundary found"
 UNDEFINED = f"{NO_BOUNDARY}: predictions never follow the label"
-# Following the label takes this many sizes within FLAT of it, a factor of two. No constant does.
-_FOLLOWING_LEVELS = 6
+# Following the label takes sizes within FLAT of it that span a factor of two, which is this many
+# steps of LEVELS. No constant does. A language model is slow, and is tried only at such steps.
+_DOUBLING = 5
 LastPrediction = Callable[[Inputs, Labels, float], Tensor]
 
 
@@ -43,7 +47,8 @@ class Response:
     def verdict(self, medians: Float[Tensor, " level"]) -> str:
         if medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max():
             return NO_BOUNDARY
-        follows = ((medians / self.levels - 1).abs() <= FLAT).sum() >= _FOLLOWING_LEVELS
+        stride = (len(LEVELS) - 1) // (len(self.levels) - 1)
+        follows = ((medians / self.levels - 1).abs() <= FLAT).sum() > _DOUBLING // stride
         return "boundary" if follows else UNDEFINED
 
     def limits(self, rows: Tensor | slice = slice(None)) -> Float[Tensor, " 2"]:
@@ -91,7 +96,9 @@ class Response:
         )
 
 
-def responses_of(last: LastPrediction, task: Task, prompts: int, seed: int) -> Iterator[Response]:
+def responses_of(
+    last: LastPrediction, task: Task, prompts: int, seed: int, levels: Tensor = LEVELS
+) -> Iterator[Response]:
     if prompts > MAX_PROMPTS:
         raise UserError(f"Boundary probes take at most {MAX_PROMPTS} prompts for each label size.")
     drawn = task.prompts(prompts, seed)
@@ -101,11 +108,23 @@ def responses_of(last: LastPrediction, task: Task, prompts: int, seed: int) -> I
     size = float(task.prompts(1024, stream=Stream.REFERENCE).ys.square().mean().sqrt())
     for side, sign in SIDES.items():
         typical = sign * size * ys / ys[:, -1:]
-        predictions = torch.stack([last(xs, typical, float(level)) for level in LEVELS], dim=1)
+        predictions = torch.stack(
+            [last(xs, typical, level) for level in tracked("Sizes", levels.tolist())], dim=1
+        )
         if not predictions.isfinite().all():
             raise UserError("The model overflows on large labels, so it has no boundary to read.")
-        yield Response(side, size * LEVELS, sign * predictions.cpu().double())
+        yield Response(side, size * levels, sign * predictions.cpu().double())
+
+
+def responses_for(
+    subject: Predictor, task: Task | None, prompts: int, seed: int
+) -> Iterator[Response]:
+    levels = LEVELS[::_DOUBLING] if isinstance(subject, LanguageModel) else LEVELS
+    last = partial(last_prediction, subject)
+    return responses_of(last, scalar_task(subject, task), prompts, seed, levels)
 
 
 def last_prediction(subject: Predictor, xs: Inputs, ys: Labels, factor: float) -> Tensor:
+    if isinstance(subject, LanguageModel):
+        return subject.answers(xs, factor * ys, only_last=True)[:, 0, 0].nan_to_num(0.0)
     return guess(subject, Prompts(xs, factor * ys, factor * ys))[:, -1]
