@@ -1,9 +1,12 @@
 """Language models under sites, hooks and interventions, against hooks on the plain network."""
 
+import json
+
 import pytest
 import torch
 from conftest import save_language_model
 
+from mechicl import probes
 from mechicl.errors import UserError
 from mechicl.hooks import ablate, hooked, intervene, parse_sites, record
 from mechicl.language import LanguageModel, Question, Script, WordList, answer
@@ -125,3 +128,36 @@ def test_fewer_examples_ask_the_same_queries(model):
     assert answers(0) == answers(5)
     with pytest.raises(UserError, match="too few for 500 examples"):
         answers(500)
+
+
+def test_reports_and_head_ablation_score_the_answers_first_token(cli, model, plain, tmp_path):
+    def error(examples):
+        batches = WordList(model, "antonyms").prompts(4, examples=examples)
+        logits = [(plain(batch.clean).logits[:, -1].detach(), batch.answer) for batch in batches]
+        losses = [torch.nn.functional.cross_entropy(*pair, reduction="sum") for pair in logits]
+        return float(sum(losses)) / 4
+
+    expected = {"intact": error(3), "zero_error": error(0)}
+    plain.model.layers[1].self_attn.o_proj.weight.data[:, 16:24] = 0
+    expected = pytest.approx(expected | {"error": error(3)}, abs=1e-4)
+    options = {"words": "antonyms", "examples": 3, "prompts": 4}
+    heads = probes.head_ablation(model, mode="zero", **options).set_index(["layer", "head"])
+    assert heads.loc[(1, 2), ["intact", "zero_error", "error"]].to_dict() == expected
+    keys = [f"--set={key}={value}" for key, value in (options | {"replacements": "zero"}).items()]
+    rows = json.loads(cli("ablate", model.name, *keys, "--json", "--out=page.html"))
+    row = next(row for row in rows if row["site"] == "L1H2")
+    assert {key: row[key] for key in ("intact", "zero_error", "error")} == expected
+    assert {row["group"] for row in rows} == {"whole", "layer", "head", "induction"}
+    assert "for the model without examples" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hf:any", "lines"], "share no test"),
+        (["hf:any", "--suite=sorted"], "is ablated on word lists"),
+        (["lines", "--set=words=antonyms"], "are for language models"),
+    ],
+)
+def test_a_plan_must_suit_its_models(cli, arguments, message):
+    assert message in cli("ablate", *arguments, status=2)

@@ -146,15 +146,28 @@ def test_probe(as_on_the_cpu, tiny_run, name):
     as_on_the_cpu("probe", name, model, *(f"--set={key}" for key in size + OPTIONS.get(name, [])))
 
 
-# A random model has no induction heads to ablate.
-@pytest.mark.parametrize(
-    "name", [n for n in PROBES if PROBES[n].takes(LanguageModel) and n != "induction-ablation"]
-)
+# Probes of any Predictor ask for numbers, as eval does. A random model has no induction heads.
+ON_TEXT = [
+    n for n, each in PROBES.items() if each.takes(LanguageModel) and not each.takes(Estimator)
+]
+
+
+@pytest.mark.parametrize("name", [name for name in ON_TEXT if name != "induction-ablation"])
 def test_probe_of_a_language_model(as_on_the_cpu, tiny_language_model, name):
     size = ["--prompts=2"]
     if "examples" in PROBES[name].options:
         size.append("--set=examples=2")
     as_on_the_cpu("probe", name, tiny_language_model, *size)
+
+
+def test_eval_of_a_language_model(as_on_the_cpu, tiny_regressor):
+    size = ["--set=task.points=4", "--prompts=2"]
+    as_on_the_cpu("eval", tiny_regressor, "--suite=in-distribution", *size)
+
+
+def test_ablate_a_language_model(as_on_the_cpu, tiny_language_model):
+    plan = ["examples=2", "sites=['L0H1', 'L1.mlp']", "replacements=['mean', 'resample', 'zero']"]
+    as_on_the_cpu("ablate", tiny_language_model, "--prompts=2", *(f"--set={key}" for key in plan))
 
 
 @pytest.mark.download

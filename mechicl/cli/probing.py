@@ -61,7 +61,9 @@ def probe(
 
 
 def ablate(
-    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN...", help=RUN_HELP)] = None,
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN...", help=f"{RUN_HELP} Or hf:NAME.")
+    ] = None,
     suite: Annotated[
         list[str] | None,
         typer.Option(

@@ -1,10 +1,10 @@
 """A language model with an intervention, which is a language model again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -24,6 +24,9 @@ from mechicl.seeding import Stream
 from mechicl.tasks import Task
 
 REFERENCE_TEXTS = 16
+_BORROWING = ("mean", "resample")
+# What may replace an activation at a text's first token, and what at a later one.
+Replacements: TypeAlias = tuple[Float[Tensor, "text ..."], Float[Tensor, "token ..."]]
 
 
 class TextAblator:
@@ -37,21 +40,24 @@ class TextAblator:
         self, model: LanguageModel, task: Task | Words | None = None, seed: int = 0
     ) -> None:
         self.model, self.task, self.seed = model, task, seed
-        self._taken: dict[str, tuple[Tensor, Tensor]] = {}
+        self._taken: dict[tuple[str, str], Replacements] = {}
 
     def apply(self, intervention: Intervention) -> "IntervenedLanguageModel":
-        self._check(intervention)
-        values = {}
-        if intervention.mode in ("mean", "resample"):
-            names = {site.hook for site in intervention.sites}
-            self.take(names)
-            values = {name: self._taken[name] for name in names}
-        if intervention.mode == "mean":
-            values = {
-                name: (first.mean(0, keepdim=True), later.mean(0, keepdim=True))
-                for name, (first, later) in values.items()
-            }
-        return IntervenedLanguageModel(self.model, intervention, values)
+        return self.apply_each([intervention])[0]
+
+    def apply_each(self, interventions: Sequence[Intervention]) -> list["IntervenedLanguageModel"]:
+        """A model for each. Their means are taken in one pass, and so are their donors."""
+        for each in interventions:
+            self._check(each)
+        for mode in _BORROWING:
+            chosen = (each for each in interventions if each.mode == mode)
+            self._take(mode, {site.hook for each in chosen for site in each.sites})
+        models = []
+        for each in interventions:
+            hooks = [site.hook for site in each.sites] if each.mode in _BORROWING else []
+            values = {hook: self._taken[each.mode, hook] for hook in hooks}
+            models.append(IntervenedLanguageModel(self.model, each, values))
+        return models
 
     def _check(self, intervention: Intervention) -> None:
         if intervention.tokens in ("x", "y"):
@@ -62,21 +68,33 @@ class TextAblator:
                     f"In a language model, an edit of {hook} would reach only the MLP. Edit that "
                     "layer's attention output, such as L1.attn."
                 )
-            if is_pattern(hook) and intervention.mode in ("mean", "resample"):
+            if is_pattern(hook) and intervention.mode in _BORROWING:
                 raise NotApplicable(
                     "Positions do not correspond between texts, so an attention pattern has no "
                     "mean or donor. Ablate the head's output, such as L1H2."
                 )
 
     @measurement
-    def take(self, names: Iterable[str]) -> None:
-        """Record these hook points together, which spares a pass for each intervention."""
-        if missing := set(names) - self._taken.keys():
-            caches = [record(self.model, tokens, missing)[1] for tokens in self._texts]
-            for name in missing:
-                first = torch.cat([cache[name][:, 0] for cache in caches])
-                later = torch.cat([cache.pop(name)[:, 1:].flatten(0, 1) for cache in caches])
-                self._taken[name] = first, later
+    def _take(self, mode: str, names: set[str]) -> None:
+        missing = [name for name in names if (mode, name) not in self._taken]
+        if not missing:
+            return
+        # For each hook point: its values at first tokens, and at later ones. A mean keeps sums.
+        found: dict[str, tuple[list[Tensor], list[Tensor]]] = {name: ([], []) for name in missing}
+        for tokens in self._texts:
+            for name, values in record(self.model, tokens, missing)[1].items():
+                later = values[:, 1:].flatten(0, 1)
+                found[name][0].append(values[:, 0].clone())
+                found[name][1].append(
+                    later.float().sum(0, keepdim=True) if mode == "mean" else later
+                )
+        later_count = sum(tokens[:, 1:].numel() for tokens in self._texts)
+        for name in missing:
+            first, later = map(torch.cat, found.pop(name))
+            if mode == "mean":
+                first = first.float().mean(0, keepdim=True)
+                later = later.sum(0, keepdim=True) / later_count
+            self._taken[mode, name] = first, later
 
     @cached_property
     def _texts(self) -> list[Int[Tensor, "batch pos"]]:
@@ -104,7 +122,7 @@ class IntervenedLanguageModel(LanguageModel):
         self,
         original: LanguageModel,
         intervention: Intervention,
-        replacements: dict[str, tuple[Tensor, Tensor]],
+        replacements: dict[str, Replacements],
     ) -> None:
         vars(self).update(vars(original), bridge=original.bridge, hook_points=original.hook_points)
         self.original, self.intervention, self._replacements = original, intervention, replacements

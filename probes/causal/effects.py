@@ -18,19 +18,35 @@ from mechicl.tasks.prompts import Points
 
 @dataclass(frozen=True)
 class Effects:
-    """Errors on the same prompts: of the trivial predictor, the intact model and each ablation."""
+    """Errors on the same prompts: of the trivial predictor, the intact model and each ablation.
+
+    `accuracies`, where there are any, are the intact model's and then each ablation's.
+    """
 
     zero: Estimate
     intact: Estimate
     ablated: Estimate
+    accuracies: Tensor | None = None
 
     def table(self) -> pd.DataFrame:
         """`low` and `high` bound the increase, which is paired by prompt."""
         increase = Estimate(self.ablated.draws - self.intact.draws[:, None])
         levels = {"intact": float(self.intact.draws[0]), "zero_error": float(self.zero.draws[0])}
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {"error": self.ablated.draws[0].numpy()} | increase.columns("increase") | levels
         )
+        if self.accuracies is not None:
+            table["accuracy"] = self.accuracies[1:].numpy()
+            table["intact_accuracy"] = float(self.accuracies[0])
+        return table
+
+    def averaged(self, sizes: Sequence[int]) -> "Effects":
+        """The mean over each run of so many ablations."""
+        errors = [draws.mean(1) for draws in self.ablated.draws.split(list(sizes), dim=1)]
+        accuracies = self.accuracies
+        if accuracies is not None:
+            accuracies = torch.stack([each.mean() for each in accuracies.split([1, *sizes])])
+        return Effects(self.zero, self.intact, Estimate(torch.stack(errors, dim=1)), accuracies)
 
 
 def measure_effects(

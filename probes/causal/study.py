@@ -27,10 +27,14 @@ from mechicl.hooks import (
     head_site,
     parse_sites,
 )
+from mechicl.language import LanguageModel, WordList
+from mechicl.language.words import EXAMPLES
 from mechicl.model import Architecture, Model
 from mechicl.probes.attention.prefix_matching import prefix_matching
 from mechicl.probes.causal.controls import with_clear_pattern, with_controls
 from mechicl.probes.causal.effects import Effects, measure_effects
+from mechicl.probes.causal.word_effects import WORD_PROMPTS, WORDS, measure_word_effects
+from mechicl.probes.tables import distinct_names
 from mechicl.progress import Progress
 from mechicl.tasks.layouts import TokenKind
 from mechicl.values import Value
@@ -43,18 +47,21 @@ class Plan(Value):
     """Without `sites`, the standard study. An entry of `sites` may be a list, ablated together.
 
     `beside` names runs that are scored whole on the same prompts, such as one trained without MLPs.
+    A language model is scored on `words`, after so many `examples`, and has no `tests`.
     """
 
     runs: tuple[str, ...] = ()
     beside: tuple[str, ...] = ()
     sites: tuple[str | tuple[str, ...], ...] = ()
-    replacements: Annotated[tuple[Mode, ...], Field(min_length=1)] = MODES
+    replacements: Annotated[tuple[Mode, ...], Field(min_length=1)] | None = None
     tokens: TokenKind = "all"
     tests: tuple[str, ...] = ()
-    prompts: Annotated[int, Field(ge=2)] = PROMPTS
+    words: tuple[str, ...] = ()
+    examples: NonNegativeInt | None = None
+    prompts: Annotated[int, Field(ge=2)] | None = None
     seed: NonNegativeInt = 0
 
-    @field_validator("runs", "beside", "sites", "replacements", "tests", mode="before")
+    @field_validator("runs", "beside", "sites", "replacements", "tests", "words", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
@@ -62,6 +69,28 @@ class Plan(Value):
     @classmethod
     def read(cls, path: str | Path) -> Self:
         return cls.parse(read_toml(path))
+
+    def for_runs(self) -> Self:
+        """With the defaults of trained runs in place of what is left open."""
+        if self.words or self.examples is not None:
+            raise UserError("words and examples are for language models, named as hf:NAME.")
+        return self.replace(
+            replacements=self.replacements or MODES, prompts=self.prompts or PROMPTS
+        )
+
+    def for_text(self) -> Self:
+        """With the defaults of language models, which are slow, in place of what is left open."""
+        if self.tests or self.beside:
+            raise UserError(
+                "A language model is ablated on word lists, and takes no suite and no run beside "
+                f"it. Name the lists as in --set words={WORDS}."
+            )
+        return self.replace(
+            replacements=self.replacements or "mean",
+            words=self.words or WORDS,
+            examples=EXAMPLES if self.examples is None else self.examples,
+            prompts=self.prompts or WORD_PROMPTS,
+        )
 
 
 class Row(NamedTuple):
@@ -72,7 +101,7 @@ class Row(NamedTuple):
     draws: list[tuple[Site, ...]]
 
 
-def _rows(model: Model, plan: Plan) -> list[Row]:
+def _rows(model: Model | LanguageModel, plan: Plan) -> list[Row]:
     if plan.sites:
         chosen = dict.fromkeys(parse_sites(model, entry) for entry in plan.sites)
         if () in chosen:
@@ -90,7 +119,7 @@ def _rows(model: Model, plan: Plan) -> list[Row]:
     return rows + _induction_rows(model, plan)
 
 
-def _induction_rows(model: Model, plan: Plan) -> list[Row]:
+def _induction_rows(model: Model | LanguageModel, plan: Plan) -> list[Row]:
     if not model.sites("head"):
         return []
     try:
@@ -110,7 +139,7 @@ def _induction_rows(model: Model, plan: Plan) -> list[Row]:
 
 def run_study(plan: Plan, models: Mapping[str, Model], beside: Mapping[str, Model]) -> pd.DataFrame:
     """A row for each run, test, site and replacement. All of a run's rows share their prompts."""
-    work = []
+    plan, work = plan.for_runs(), []
     for name, model in models.items():
         tests = (
             build_tests(plan.tests, model.task, model.max_points)
@@ -132,6 +161,27 @@ def run_study(plan: Plan, models: Mapping[str, Model], beside: Mapping[str, Mode
     return pd.concat(tables, ignore_index=True)
 
 
+def run_word_study(plan: Plan, models: Mapping[str, LanguageModel]) -> pd.DataFrame:
+    """As `run_study`, with each word list as a test."""
+    plan, work, tables = plan.for_text(), [], []
+    assert plan.prompts and plan.examples is not None
+    for name, model in models.items():
+        lists = {words: WordList(model, words) for words in plan.words}
+        for listed in lists.values():  # so that a list which is too short costs no work
+            next(listed.prompts(1, examples=plan.examples))
+        tests, rows = distinct_names(each.name for each in lists.values()), _rows(model, plan)
+        work += [(name, rows, *each) for each in zip(tests, lists, strict=True)]
+    with Progress("Ablating", len(work)) as progress:
+        for name, rows, test, words in progress.over(work):
+            labels, interventions, sizes = _cells(plan, rows)
+            effects = measure_word_effects(
+                models[name], interventions, words, plan.examples, plan.prompts, plan.seed
+            )
+            names = pd.DataFrame({"run": name, "test": test}, index=labels.index)
+            tables.append(names.join(labels).join(effects.averaged(sizes).table()))
+    return pd.concat(tables, ignore_index=True)
+
+
 def _named_apart(tests: list[Test]) -> list[Test]:
     """Tests of different suites may share a name, and then take their suite's too."""
     counts = Counter(test.name for test in tests)
@@ -143,21 +193,27 @@ def _named_apart(tests: list[Test]) -> list[Test]:
     ]
 
 
-def _measure(
-    plan: Plan, ablator: Ablator, rows: list[Row], test: Test, beside: Mapping[str, Model]
-) -> pd.DataFrame:
-    cells = [(row, mode) for row in rows for mode in dict.fromkeys(plan.replacements)]
+def _cells(plan: Plan, rows: list[Row]) -> tuple[pd.DataFrame, list[Intervention], list[int]]:
+    """The table's labels, the interventions, and how many of those each label averages."""
+    cells = [(row, mode) for row in rows for mode in dict.fromkeys(plan.replacements or ())]
     interventions = [
         Intervention(sites, mode, plan.tokens) for row, mode in cells for sites in row.draws
     ]
-    effects = measure_effects(ablator, interventions, test, plan.prompts, plan.seed)
-    by_cell = effects.ablated.draws.split([len(row.draws) for row, _ in cells], dim=1)
-    errors = [draws.mean(1, keepdim=True) for draws in by_cell]
     labels = [
         (row.group, row.site, mode, "; ".join("+".join(map(str, d)) for d in row.draws))
         for row, mode in cells
     ]
     table = pd.DataFrame(labels, columns=["group", "site", "replacement", "parts"])
+    return table, interventions, [len(row.draws) for row, _ in cells]
+
+
+def _measure(
+    plan: Plan, ablator: Ablator, rows: list[Row], test: Test, beside: Mapping[str, Model]
+) -> pd.DataFrame:
+    assert plan.prompts
+    table, interventions, sizes = _cells(plan, rows)
+    effects = measure_effects(ablator, interventions, test, plan.prompts, plan.seed)
+    errors = [effects.averaged(sizes).ablated.draws]
     if beside:
         errors.append(
             summarise(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,18 @@ import torch
 from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation.predictors import name_of
 from mechicl.files import write_atomically
+from mechicl.language import PREFIX, LanguageModel
 from mechicl.model import Model
-from mechicl.probes.causal.study import BEST_MATCHING, INDUCTION, RANDOM, TRAINED, Plan, run_study
+from mechicl.probes.causal.study import (
+    BEST_MATCHING,
+    INDUCTION,
+    RANDOM,
+    TRAINED,
+    Plan,
+    run_study,
+    run_word_study,
+)
+from mechicl.probes.causal.word_effects import ERROR_TEXT
 from mechicl.probes.tables import distinct_names
 from mechicl.report import Page, Section, dots
 from mechicl.report.figures import LOG_FLOOR
@@ -60,36 +71,53 @@ class AblationReport(Document):
 
 
 def ablation_report(
-    model: Model | str | Path | None = None,
+    model: Model | LanguageModel | str | Path | None = None,
     plan: Plan | str | Path | None = None,
     device: torch.device | str = "cpu",
 ) -> AblationReport:
     """Study `model` and the plan's runs. `plan` may be the path of a TOML file."""
     plan = plan if isinstance(plan, Plan) else Plan() if plan is None else Plan.read(plan)
     given = dict.fromkeys([*([] if model is None else [model]), *plan.runs])
-    opened = [_open(each, device) for each in given]
-    if not opened:
+    if not given:
         raise UserError("Name a run to ablate, or list some under `runs` in the plan.")
+    kinds = {isinstance(each, LanguageModel) or str(each).startswith(PREFIX) for each in given}
+    if len(kinds) > 1:
+        raise UserError("Runs and language models share no test. Ablate each kind by itself.")
+    is_text = kinds.pop()
+    plan = plan.for_text() if is_text else plan.for_runs()
+    opened = [_open(each, device) for each in given]
     models = dict(zip(distinct_names(each.name for each in opened), opened, strict=True))
     beside = {name: load(name, device=device) for name in plan.beside}
-    table = run_study(plan, models, beside)
+    if is_text:
+        table, about = run_word_study(plan, models), [_about_words(plan)]
+        trivial = dict.fromkeys(models, "the model without examples")
+    else:
+        table = run_study(plan, models, beside)
+        about = list(dict.fromkeys(about_task(each.task) for each in opened))
+        trivial = {name: each.task.objective.trivial_name for name, each in models.items()}
     footer = {
         name: facts
         for name, each in (beside | models).items()
         for facts in provenance([each]).values()
     }
+    footer["plan"] = {key: value for key, value in plan.dump().items() if value is not None}
+    opening = [*about, *findings(table, trivial)]
     title = f"Ablation report: {', '.join(models)}"
-    tasks = dict.fromkeys(about_task(each.task) for each in opened)
-    trivial = {name: each.task.objective.trivial_name for name, each in models.items()}
-    opening = [*tasks, *findings(table, trivial)]
-    page = Page(title, opening, list(sections(table, trivial)), footer | {"plan": plan.dump()})
-    return AblationReport(table, page)
+    return AblationReport(table, Page(title, opening, list(sections(table, trivial)), footer))
 
 
-def _open(model: object, device: torch.device | str) -> Model:
+def _about_words(plan: Plan) -> str:
+    return (
+        f"Each of {plan.prompts} prompts has {plan.examples} examples from a word list, and a "
+        f"query. The error is {ERROR_TEXT}."
+    )
+
+
+def _open(model: object, device: torch.device | str) -> Any:
     if isinstance(model, str | Path):
-        return load(model, device=device)
-    if not isinstance(model, Model):
+        is_text = str(model).startswith(PREFIX)
+        return LanguageModel(str(model), device) if is_text else load(model, device=device)
+    if not isinstance(model, Model | LanguageModel):
         raise NotApplicable(f"{name_of(model)} has no sites to ablate. A trained run has.")
     return model
 
