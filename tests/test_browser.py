@@ -10,8 +10,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import mechicl
 from mechicl import probes
+from mechicl.hooks import hooked
 from mechicl.report import results_page
 from mechicl.viewer.explorer import explorer, serve
+from mechicl.viewer.text_explorer import text_explorer
 
 HOSTILE = "<img src=x onerror=alert(1)><b>&amp;"
 
@@ -152,6 +154,67 @@ def test_the_explorer_answers_only_to_local_names(port, host, status):
     connection = http.client.HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/_dash-layout", headers={"Host": host})
     assert connection.getresponse().status == status
+
+
+@pytest.fixture
+def text_server(tiny_language_model):
+    """The port, and the model that it serves."""
+    model = mechicl.LanguageModel(tiny_language_model)
+    server = serve(text_explorer(model, "one two"))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server.port, model
+    server.shutdown()
+
+
+def test_the_text_explorer_shows_only_the_text_in_its_box(page, text_server, tiny_language_model):
+    (port, served), model = text_server, mechicl.LanguageModel(tiny_language_model)
+    shown, heads = page.locator("#shown"), page.locator("#heads")
+
+    def shows(each, text, query=None):
+        tokens = model.start + model.encode(text)
+        query = len(tokens) - 1 if query is None else query
+        expect(page.locator("#result")).to_contain_text(f"{each.name}, after token {query},")
+        best = each.logits(torch.tensor([tokens]), query).softmax(-1).max()
+        expect(page.locator("#next tr:nth-child(2) td").first).to_have_text(f"{best:.3f}")
+        expect(shown).to_be_visible()
+        assert heads.evaluate("root => root.viewer.scene.tokens.join('')") == f"<s>{text}"
+        return tokens
+
+    page.goto(f"http://127.0.0.1:{port}/")
+    shows(model, "one two")
+    page.fill("#text", HOSTILE)
+    tokens = shows(model, HOSTILE)
+    heads.locator("[data-site=L1H2] button").click()
+    _, weight, place = hover(heads, 6, 2, len(tokens), len(tokens))
+    attention = model.network(torch.tensor([tokens]), output_attentions=True).attentions
+    assert weight == pytest.approx(attention[1][0, 2, 6, 2].item(), abs=6e-4)
+    heads.locator("canvas.large").click(position=place)
+    shows(model, HOSTILE, query=6)
+    heads.locator("input[name='L0.mlp']").click()
+    without = probes.ablate(model, "L0.mlp")
+    shows(without, HOSTILE, query=6)
+
+    # While a pass is held up, the old text's heads are hidden, and its late answer is never shown.
+    started, go_on = threading.Event(), threading.Event()
+
+    def hold_up(_):
+        started.set()
+        go_on.wait(20)
+
+    with hooked(served, {"hook_embed": hold_up}):
+        page.fill("#text", "a text that is replaced")
+        while not started.is_set():
+            page.wait_for_timeout(20)
+        expect(shown).to_be_hidden()
+        page.fill("#text", "the last text of them all")
+        go_on.set()
+        shows(without, "the last text of them all")
+    assert "Point at the map" in heads.locator(".readout").inner_text()
+
+    for text, problem in (("", "Type or paste"), ("~" * 600, "takes at most 512")):
+        page.fill("#text", text)
+        expect(page.locator("#problem")).to_contain_text(problem)
+        expect(shown).to_be_hidden()
 
 
 def test_names_stay_text_in_figures(page, tiny_run, tmp_path):

@@ -11,11 +11,12 @@ from mechicl.errors import UserError
 def view(
     runs: Annotated[
         list[str],
-        typer.Argument(metavar="RUN [OTHER]", help="With --out, also RUN@STEP or hf:NAME."),
+        typer.Argument(metavar="RUN [OTHER]", help="Runs, or hf:NAME. With --out, also RUN@STEP."),
     ],
     out: PageOut = None,
     text: Annotated[
-        list[str] | None, typer.Option(help="A language model's prompt. May be repeated.")
+        list[str] | None,
+        typer.Option(help="A language model's prompt. With --out, it may be repeated."),
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="By default a free one.")] = 0,
     seed: Seed = 0,
@@ -36,18 +37,25 @@ def view(
         raise UserError("--port is for the live explorer, and --out for a page. Choose one.")
     if out and len(runs) > 1:
         raise UserError("A page shows one run. Leave out --out to compare two.")
+    if len(runs) > 1 and any(run.startswith(PREFIX) for run in runs):
+        raise UserError("The explorer shows a language model by itself.")
+    if not out and len(text or ()) > 1:
+        raise UserError("The explorer has one text. For a page of several, add --out FILE.html.")
     note_bundled(runs)
     if out:
         model = LanguageModel(runs[0], where) if is_language else load(runs[0], device=where)
         note(f"Page: {attention_page(model, text or (), seed).save(out)}")
-    elif is_language or any(split_step(run)[1] is not None for run in runs):
-        raise UserError("A language model, or one snapshot, needs --out FILE.html.")
-    else:
-        from mechicl.viewer.explorer import explorer, serve
+        return
+    from mechicl.viewer.explorer import explorer, serve
+    from mechicl.viewer.text_explorer import EXAMPLE, text_explorer
 
-        server = serve(explorer(runs, where, seed), port)
-        print(f"http://127.0.0.1:{server.port}/", flush=True)
-        note(
-            f"From elsewhere: ssh -L {server.port}:127.0.0.1:{server.port} THIS_HOST. Ctrl-C stops."
-        )
-        server.serve_forever()
+    if is_language:
+        app = text_explorer(LanguageModel(runs[0], where), text[0] if text else EXAMPLE, seed)
+    elif any(split_step(run)[1] is not None for run in runs):
+        raise UserError("One snapshot needs --out FILE.html.")
+    else:
+        app = explorer(runs, where, seed)
+    server = serve(app, port)
+    print(f"http://127.0.0.1:{server.port}/", flush=True)
+    note(f"From elsewhere: ssh -L {server.port}:127.0.0.1:{server.port} THIS_HOST. Ctrl-C stops.")
+    server.serve_forever()

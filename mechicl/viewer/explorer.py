@@ -1,7 +1,7 @@
 """The live explorer's layout, callbacks and server."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,30 @@ _SHOW_SCENE = """(scene, id) => {
 }"""
 
 
-def _controls(task: Regression, seed: int) -> html.Div:
-    def menu(name: str, options: Sequence[str], value: str, width: str) -> dcc.Dropdown:
-        return dcc.Dropdown(
-            list(options), value, id=name, clearable=False, searchable=False, style={"width": width}
-        )
+def new_app() -> Dash:
+    assets = Path(report.__file__).parent / "assets"
+    app = Dash(__name__, title="mechicl", update_title="", assets_folder=str(assets))
+    # A page elsewhere could otherwise reach this server by pointing its own name at 127.0.0.1.
+    app.server.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1"]
+    return app
 
+
+def menu(name: str, options: Sequence[str], value: str, width: str) -> dcc.Dropdown:
+    return dcc.Dropdown(
+        list(options), value, id=name, clearable=False, searchable=False, style={"width": width}
+    )
+
+
+def footer(models: Iterable[object]) -> html.Footer:
+    return html.Footer(
+        [
+            html.P([html.B(name), ": ", " · ".join(f"{k} = {v}" for k, v in own.items())])
+            for name, own in provenance(models).items()
+        ]
+    )
+
+
+def _controls(task: Regression, seed: int) -> html.Div:
     def number(name: str, value: float, step: float | str = "any") -> dcc.Input:
         return dcc.Input(value, id=name, type="number", step=step, style={"width": "7.5rem"})
 
@@ -171,12 +189,7 @@ def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu", see
     if len({(run.spec.task.dim, run.spec.task.y_dim) for run in opened}) > 1:
         raise UserError("Runs side by side must have inputs and labels of the same dimensions.")
     sessions = {f"run{index}": Session(run, device) for index, run in enumerate(opened)}
-    task = sessions["run0"].task
-    assets = Path(report.__file__).parent / "assets"
-    app = Dash(__name__, title="mechicl", update_title="", assets_folder=str(assets))
-    # A page elsewhere could otherwise reach this server by pointing its own name at 127.0.0.1.
-    app.server.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1"]
-    facts = provenance(session.model for session in sessions.values())
+    task, app = sessions["run0"].task, new_app()
     table = dcc.Textarea(
         id="table",
         spellCheck=False,
@@ -191,12 +204,7 @@ def explorer(runs: Sequence[str | Path], device: torch.device | str = "cpu", see
             html.Div(
                 [_panel(name, session) for name, session in sessions.items()], className="runs"
             ),
-            html.Footer(
-                [
-                    html.P([html.B(name), ": ", " · ".join(f"{k} = {v}" for k, v in own.items())])
-                    for name, own in facts.items()
-                ]
-            ),
+            footer(session.model for session in sessions.values()),
         ]
     )
     _connect(app, sessions, task)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from mechicl.hooks import (
     Ablator,
     Intervention,
     Mode,
+    Site,
     all_sites,
     intervened,
     measurement,
@@ -149,9 +151,13 @@ class Session:
         return packed, plot, result
 
     def plan(self, choice: Choice, mode: Mode) -> str:
-        """A plan for `mechicl ablate`. JSON's lists of strings are TOML's too."""
-        sites = [str(site) for site in parse_sites(self.model, choice.ablated)]
-        keys = {"runs": [self.run.name], "sites": [sites] if sites else [], "replacements": [mode]}
-        return "".join(
-            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items()
-        )
+        return plan_text(self.run.name, parse_sites(self.model, choice.ablated), mode)
+
+
+def plan_text(model: str, sites: Sequence[Site], mode: Mode) -> str:
+    """A plan for `mechicl ablate`. JSON's lists of strings are TOML's too."""
+    together = [list(map(str, sites))] if sites else []
+    keys = {"runs": [model], "sites": together, "replacements": [mode]}
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items()
+    )
