@@ -33,3 +33,7 @@ from mechicl.probes.representation.attribution import attribution, contributions
 from mechicl.probes.representation.layer_readout import layer_predictions, layer_readout
 from mechicl.probes.representation.linear_probes import linear_probes
 from mechicl.probes.runner import probe
+from mechicl.probes.steering.function_head_ablation import function_head_ablation
+from mechicl.probes.steering.function_heads import function_heads
+from mechicl.probes.steering.function_vector import function_vector
+from mechicl.probes.steering.task_vector import task_vector

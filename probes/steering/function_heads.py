@@ -1,0 +1,111 @@
+"""Which heads carry the task, and are they the induction heads? After Todd et al. (2024)."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechicl.errors import NotApplicable, UserError
+from mechicl.evaluation.estimates import RunningMean
+from mechicl.hooks import Site, head_site, measurement, require_heads
+from mechicl.language import LanguageModel
+from mechicl.model import Model
+from mechicl.probes.attention.prefix_matching import prefix_matching
+from mechicl.probes.causal.controls import with_clear_pattern
+from mechicl.probes.registry import register
+from mechicl.probes.steering.donors import setting
+from mechicl.probes.steering.transplant import differences
+from mechicl.probes.steering.trials import Trials, make_trials, require_steerable
+from mechicl.probes.tables import head_names
+from mechicl.report import heatmaps
+from mechicl.report.tables import cell_text as number
+from mechicl.tasks import Task
+
+TOP_HEADS = 10
+NEEDS = [require_steerable, require_heads]
+
+
+@measurement
+def head_effects(heads: list[Site], trials: Trials) -> pd.DataFrame:
+    """What each head restores in prompts with shuffled labels, when it is given its mean."""
+    effects = RunningMean()
+    for trial in trials.for_choosing():
+        given = [{site: setting(mean)} for site, mean in trial.own.means(heads).items()]
+        merit = trial.shuffled.scores([{}, *given]).merit
+        effects.add(merit[:, 1:] - merit[:, :1])
+    table = pd.DataFrame([(site.layer, site.head) for site in heads], columns=["layer", "head"])
+    return table.assign(**effects.result().columns("score", within=differences(trials.within)))
+
+
+def top_count(model: Model | LanguageModel, heads: int | None) -> int:
+    total = len(model.sites("head"))
+    if heads is not None and not 1 <= heads <= total:
+        raise UserError(f"heads must be from 1 to {total}, as many as {model.name} has.")
+    return heads or min(TOP_HEADS, max(1, total // 4))
+
+
+def top_heads(effects: pd.DataFrame, count: int) -> tuple[Site, ...]:
+    top = effects.nlargest(count, "score")
+    return tuple(map(head_site, top["layer"], top["head"]))
+
+
+def prefix_scores(
+    model: Model | LanguageModel, seed: int, task: Task | None
+) -> pd.DataFrame | None:
+    """None for a model without attention patterns. The prompts are not those that are scored."""
+    try:
+        return prefix_matching(model, seed=seed + 1, task=task)
+    except NotApplicable:
+        return None
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    shown = table.columns.intersection(["score", "prefix_matching"])
+    return [figure for name in shown for figure in heatmaps(table, "head", "layer", name)]
+
+
+def _findings(table: pd.DataFrame) -> Iterator[str]:
+    top = table[table["in_vector"]].sort_values("score", ascending=False)
+    effects = zip(head_names(top), map(number, top["score"]), strict=True)
+    yield (
+        f"The heads of largest causal effect are {', '.join(map(' '.join, effects))}. The interval "
+        f"lies above 0 for {(top['low'] > 0).sum()} of them."
+    )
+    if "is_induction" not in table:
+        return
+    if count := table["is_induction"].sum():
+        both = ", ".join(head_names(top[top["is_induction"]])) or "none"
+        yield f"Heads that match prefixes clearly: {count}. Of these, {both} made that list."
+    else:
+        yield "No head matches prefixes clearly."
+
+
+@register(draw=_draw, findings=_findings, needs=NEEDS)
+def function_heads(
+    model: Model | LanguageModel,
+    *,
+    heads: int | None = None,
+    words: str | Path | None = None,
+    examples: int | None = None,
+    selection: int | None = None,
+    seed: int = 0,
+    task: Task | None = None,
+) -> pd.DataFrame:
+    """Each head's causal effect on a task, beside its prefix matching.
+
+    In prompts with shuffled labels, one head's output at the last token is set to its mean over
+    true ones. The score is the rise in the answer's probability, or the fall in error.
+    """
+    count = top_count(model, heads)
+    trials = make_trials(model, words, None, examples, selection, None, seed, task)
+    sites = model.sites("head")
+    table = head_effects(sites, trials)
+    top = top_heads(table, count)
+    table["in_vector"] = [site in top for site in sites]
+    if (matching := prefix_scores(model, seed, task)) is not None:
+        scores = matching[["layer", "head"]].assign(prefix_matching=matching["score"])
+        table, clear = table.merge(scores, how="left"), with_clear_pattern(matching)
+        table["is_induction"] = [site in clear for site in sites]
+    table.attrs.update(trials.options, heads=count)
+    return table

@@ -1,0 +1,36 @@
+"""Does the stream at the last token hold the task? After Hendel et al. (2023)."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from mechicl.hooks import measurement
+from mechicl.language import LanguageModel
+from mechicl.model import Model
+from mechicl.probes.registry import register
+from mechicl.probes.steering.transplant import by_layer, draw, findings
+from mechicl.probes.steering.trials import make_trials, require_steerable
+from mechicl.tasks import Task
+
+
+@register(draw=draw, findings=findings, needs=[require_steerable])
+@measurement
+def task_vector(
+    model: Model | LanguageModel,
+    *,
+    words: str | Path | None = None,
+    other: str | Path | None = None,
+    examples: int | None = None,
+    selection: int | None = None,
+    prompts: int | None = None,
+    seed: int = 0,
+    task: Task | None = None,
+) -> pd.DataFrame:
+    """Zero-shot prompts, given the last token's stream from few-shot ones, at each layer.
+
+    The vector is a mean over stand-in queries. On text it replaces the stream. In a small model the
+    last token is the query itself, so the change that the examples make is added.
+    """
+    trials = make_trials(model, words, other, examples, selection, prompts, seed, task)
+    streams = model.sites("resid")
+    return by_layer(trials, streams, lambda donors: donors.task_vectors(streams))
