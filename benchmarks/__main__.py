@@ -15,6 +15,7 @@ QUICK = {
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
     **dict.fromkeys(["heads", "probes", "bank"], "probing"),
     **{name: name for name in ["estimators", "pages", "language", "regression", "growth"]},
+    "function_vectors": "function_vectors",
 }
 # These take from five minutes to an hour, and run only when named.
 SLOW = dict.fromkeys(["presets", "precision", "twenty", "garg", "peers"], "training")
