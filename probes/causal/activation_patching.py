@@ -1,23 +1,22 @@
 """Where does the model carry what sets two prompts apart?"""
 
-from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechicl.errors import NotApplicable, look_up
-from mechicl.hooks import require_heads
+from mechicl.hooks import at_each_layer, require_heads
+from mechicl.language import LanguageModel, Words
 from mechicl.model import Model
-from mechicl.probes.causal.patching import (
-    PROMPTS,
+from mechicl.probes.causal.contrasts import (
     Corruption,
     Pair,
-    Patch,
-    apply_patches,
-    overwrite,
-    token_pairs,
+    drawn_contrasts,
+    given_contrast,
+    prompt_settings,
 )
+from mechicl.probes.causal.patching import Patch, apply_patches, copy_over
 from mechicl.probes.registry import register
 from mechicl.probes.representation.streams import depths
 from mechicl.probes.tables import head_names
@@ -25,16 +24,13 @@ from mechicl.report.figures import heatmaps
 
 
 def _copy_over(columns: dict[str, Any], layer: int, hook: str, where: tuple[Any, ...]) -> Patch:
-    return Patch(
-        {"layer": layer} | columns,
-        layer,
-        hook,
-        lambda passes: partial(overwrite, where, passes.clean[hook]),
-    )
+    return copy_over({"layer": layer} | columns, layer, hook, where)
 
 
-def _entering_streams(model: Model) -> dict[int, str]:
+def _entering_streams(model: Model | LanguageModel) -> dict[int, str]:
     """The hook point of the stream that enters each block, or else of what left the one before."""
+    if isinstance(model, LanguageModel):
+        return dict(enumerate(at_each_layer(model, "hook_resid_pre")))
     parts, after = dict(model.named_parts()), depths(model)
     hooks = {}
     for layer in (site.layer for site in model.sites("resid")):
@@ -44,8 +40,16 @@ def _entering_streams(model: Model) -> dict[int, str]:
     return hooks
 
 
+def _tokens(model: Model | LanguageModel, clean: Pair | None) -> list[tuple[dict[str, Any], Any]]:
+    """The columns that name each place to patch, and its index."""
+    if isinstance(model, LanguageModel):  # of prompts of many lengths, only the ends correspond
+        return [({"token": "earlier"}, slice(-1)), ({"token": "last"}, -1)]
+    names = model.layout.token_names(model.task.points if clean is None else len(clean[0][0]))
+    return [({"position": index, "token": name}, index) for index, name in enumerate(names)]
+
+
 def _draw(table: pd.DataFrame) -> list[go.Figure]:
-    if "position" in table and "head" in table:
+    if "token" in table and "head" in table:
         return heatmaps(table.assign(head=head_names(table)), "token", "head", "recovered")
     across = next(name for name in ("token", "head", "part") if name in table)
     return heatmaps(table, across, "layer", "recovered")
@@ -53,23 +57,25 @@ def _draw(table: pd.DataFrame) -> list[go.Figure]:
 
 @register(draw=_draw)
 def activation_patching(
-    model: Model,
+    model: Model | LanguageModel,
     clean: Pair | None = None,
     corrupted: Pair | None = None,
     *,
     by: Literal["head", "layer", "position", "head-position"] = "head",
     corrupt: Corruption = "labels",
-    prompts: int = PROMPTS,
+    words: Words | None = None,
+    examples: int | None = None,
+    prompts: int | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """How much of the clean last prediction each patch restores: 0 for none, and 1 for all.
 
     A corrupted prompt has another function's labels, or other inputs in its context. A patch shows
-    only the parts that carry what was corrupted.
+    only the parts that carry what was corrupted. Of a language model, the prediction is the
+    log-probability of the answer's first token.
     """
-    points = model.task.points if clean is None else len(clean[0][0])
-    names = model.layout.token_names(points)
-    tokens = [({"position": i, "token": name}, i) for i, name in enumerate(names)]
+    settings = prompt_settings(model, prompts, words, examples)
+    given, tokens = given_contrast(model, clean, corrupted), _tokens(model, clean)
     heads, everywhere = model.sites("head"), slice(None)
     layers = model.sites("attn") + model.sites("mlp")
     streams = _entering_streams(model).items()
@@ -92,5 +98,7 @@ def activation_patching(
         require_heads(model)
     if not patches:
         raise NotApplicable(f"{model.name} has no sites to patch by {by}.")
-    pairs = token_pairs(model, clean, corrupted, corrupt, prompts, seed)
-    return apply_patches(model, patches, {patch.hook for patch in patches}, pairs)
+    contrasts = [given] if given else drawn_contrasts(model, corrupt, seed, **settings)
+    table = apply_patches(model, patches, {patch.hook for patch in patches}, contrasts)
+    table.attrs |= settings
+    return table

@@ -1,64 +1,63 @@
 """Patching activations from clean prompts into corrupted ones."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from torch import Generator, Tensor
+from jaxtyping import Float
+from torch import Tensor
 
-from mechicl.errors import NotApplicable, UserError, look_up
+from mechicl.errors import NotApplicable
 from mechicl.evaluation.estimates import Estimate, RunningMean
-from mechicl.hooks import LABEL_SCALE, Edit, Replay, Site, hooked, measurement, record
+from mechicl.hooks import LABEL_SCALE, Edit, Replay, hooked, measurement, record
+from mechicl.hooks.edges import Cache
+from mechicl.language import LanguageModel
 from mechicl.model import Model
+from mechicl.probes.causal.contrasts import Contrast, last_outputs
 from mechicl.probes.representation.streams import centred
 from mechicl.progress import tracked
-from mechicl.seeding import Stream, generator
-from mechicl.tasks import Prompts, Regression, Task
-from mechicl.tasks.layouts import Symbols, Tokens
-from mechicl.tasks.prompts import Points
+from mechicl.tasks.layouts import Tokens
 
-Pair: TypeAlias = tuple[Points, Points]
-Cache: TypeAlias = dict[str, Tensor]
-Corruption: TypeAlias = Literal["labels", "inputs"]
-PROMPTS = 64
 # A squared difference under this share of the whole one is float32's rounding.
 _ROUNDING = 1e-8
 
 
 class Passes:
-    """One batch of corrupted `tokens`, and the activations of their `clean` counterparts."""
+    """Passes over one batch of corrupted prompts. `clean` has activations of their counterparts."""
 
-    def __init__(self, model: Model, tokens: Tokens, clean: Cache) -> None:
-        self.model, self.tokens, self.clean = model, tokens, clean
-        self._latest: dict[Site, Cache] = {}
+    def __init__(
+        self, model: Model | LanguageModel, batch: Contrast, needs: set[str], layers: set[int]
+    ) -> None:
+        self.model, self.batch, self._layers = model, batch, layers
+        self.clean = record(model, batch.clean, needs)[1]
 
     @cached_property
-    def _outputs(self) -> Cache:
+    def outputs(self) -> Cache:
+        """What each attention layer and MLP writes on the corrupted prompts."""
         sites = self.model.sites("attn") + self.model.sites("mlp")
-        return record(self.model, self.tokens, [site.hook for site in sites])[1]
+        return record(self.model, self.batch.corrupted, [site.hook for site in sites])[1]
 
-    def direct_from(self, sender: Site) -> Cache:
-        """Later queries, keys and values, with a clean `sender` and all other outputs frozen."""
-        if sender not in self._latest:
-            edits: dict[str, Edit] = {
-                name: partial(overwrite, (), values)
-                for name, values in self._outputs.items()
-                if name != Site(sender.layer, "attn").hook
-            }
-            where = (slice(None), sender.head)
-            edits[sender.hook] = partial(overwrite, where, self.clean[sender.hook])
-            later = {s.layer for s in self.model.sites("head") if s.layer > sender.layer}
-            names = [input_hook(layer, kind) for layer in later for kind in "QKV"]
-            with hooked(self.model, edits):
-                self._latest = {sender: record(self.model, self.tokens, names)[1]}
-        return self._latest[sender]
+    @cached_property
+    def _replay(self) -> Replay:
+        assert isinstance(self.model, Model)
+        return Replay(self.model, self.batch.corrupted, self._layers)
 
+    def patched(self, layer: int, edits: Mapping[str, Edit]) -> Float[Tensor, "batch output"]:
+        if isinstance(self.model, Model):
+            return centred(self.model.task, self._replay.predict(layer, edits)[:, -1])
+        with hooked(self.model, edits):
+            return self.predicted(self.batch.corrupted)
 
-def input_hook(layer: int, kind: str) -> str:
-    return f"blocks.{layer}.attn.hook_{kind.lower()}"
+    def predicted(self, tokens: Tokens) -> Float[Tensor, "batch output"]:
+        """The last prediction. Of text, the answer's log-probability: most tokens are beside it."""
+        if isinstance(self.model, Model):
+            task = self.model.task
+            return centred(task, task.objective.finish(self.model.outputs(tokens))[:, -1])
+        logits = last_outputs(self.model, tokens)
+        return logits.log_softmax(-1).gather(-1, self.batch.answers[:, None])
 
 
 class Patch(NamedTuple):
@@ -70,79 +69,45 @@ class Patch(NamedTuple):
     build: Callable[[Passes], Edit]
 
 
-def _other_labels(task: Task, prompts: Prompts, rng: Generator) -> Pair:
-    if isinstance(task, Regression):
-        return prompts.xs, task.relabel(prompts.xs, rng)
-    if isinstance(task.layout, Symbols):  # the labels are the context's own tokens
-        return _other_inputs(task, prompts, rng)
-    return prompts.xs, task.held_out().sample(len(prompts.xs), rng).ys
+def copy_over(columns: dict[str, Any], layer: int, hook: str, where: tuple[Any, ...]) -> Patch:
+    """The patch that gives an activation its clean value at `where`."""
+    return Patch(columns, layer, hook, lambda passes: partial(overwrite, where, passes.clean[hook]))
 
 
-def _other_inputs(task: Task, prompts: Prompts, rng: Generator) -> Pair:
-    context = task.held_out().sample(len(prompts.xs), rng).xs[:, :-1]
-    return torch.cat([context, prompts.xs[:, -1:]], dim=1), prompts.ys
-
-
-def token_pairs(
-    model: Model,
-    clean: Pair | None,
-    corrupted: Pair | None,
-    corrupt: Corruption,
-    prompts: int,
-    seed: int,
-) -> Iterator[tuple[Tokens, Tokens]]:
-    if clean is not None and corrupted is not None:
-        tokens = model.to_tokens(*clean), model.to_tokens(*corrupted)
-        if tokens[0].shape != tokens[1].shape:
-            raise UserError("Clean and corrupted prompts must have the same shape.")
-        yield tokens
-    elif clean is not None or corrupted is not None:
-        raise UserError("Give both clean and corrupted prompts, or neither.")
-    else:
-        rng = generator(Stream.REFERENCE, f"corrupted{seed}")
-        change = look_up("corruption", corrupt, {"labels": _other_labels, "inputs": _other_inputs})
-        for block in model.task.blocks(prompts, seed):
-            yield (
-                model.to_tokens(block.xs, block.ys),
-                model.to_tokens(*change(model.task, block, rng)),
-            )
+def _batches(model: Model | LanguageModel, contrasts: Iterable[Contrast]) -> Iterable[Contrast]:
+    if isinstance(model, LanguageModel):
+        return contrasts
+    return (each.part(rows) for each in contrasts for rows in model.batches(each.clean))
 
 
 @measurement
 def apply_patches(
-    model: Model,
+    model: Model | LanguageModel,
     patches: list[Patch],
     needs: set[str],
-    pairs: Iterator[tuple[Tokens, Tokens]],
+    contrasts: Iterable[Contrast],
 ) -> pd.DataFrame:
     """With normalised labels, the scale that predictions get lies outside every block. It is held
     at its clean value, and `label_scale` is the share that this alone restores.
     """
     scales = [site.hook for site in model.sites(LABEL_SCALE)]
-    sums = RunningMean()
+    layers, sums = {patch.layer for patch in patches}, RunningMean()
     whole_gap = by_scale = left = 0.0
-    for all_clean, all_corrupted in pairs:
-        for rows in model.batches(all_clean):
-            tokens = all_corrupted[rows]
-            _, clean = record(model, all_clean[rows], [*needs, *scales])
-            held = {name: partial(overwrite, (), clean[name]) for name in scales}
-            replay = Replay(model, tokens, {patch.layer for patch in patches})
-            passes, last = Passes(model, tokens, clean), max(patch.layer for patch in patches)
-            outputs = [
-                replay.outputs(patch.layer, {patch.hook: patch.build(passes)} | held)[:, -1]
-                for patch in tracked("Patching", patches)
-            ]
-            # Both by the same kernels, so that equal prompts leave a gap of exactly 0.
-            good = model.outputs(all_clean[rows])[:, -1:]
-            bad = replay.outputs(last, held)[:, -1:]
-            moved = centred(model.task, torch.stack(outputs, dim=1) - bad)
-            gap = centred(model.task, good - bad).expand_as(moved)
-            sums.add(torch.stack([moved * gap, gap**2, moved**2], dim=-1).mean(2))
-            if held:
-                unscaled = replay.outputs(last, {})[:, -1:]
-                whole_gap += float((good - unscaled).square().sum())
-                by_scale += float(((bad - unscaled) * (good - unscaled)).sum())
-                left += float((good - bad).square().sum())
+    for batch in _batches(model, contrasts):
+        passes = Passes(model, batch, {*needs, *scales}, layers)
+        held = {name: partial(overwrite, (), passes.clean[name]) for name in scales}
+        # Both by the same kernels, so that equal prompts leave a gap of exactly 0.
+        good, bad = passes.predicted(batch.clean), passes.patched(max(layers), held)
+        gap, products = good - bad, []
+        for patch in tracked("Patching", patches):
+            moved = passes.patched(patch.layer, {patch.hook: patch.build(passes)} | held) - bad
+            products.append(torch.stack([moved * gap, gap**2, moved**2], dim=-1).mean(1))
+        sums.add(torch.stack(products, dim=1))
+        if held:
+            unscaled = passes.patched(max(layers), {})
+            whole_gap += float((good - unscaled).square().sum())
+            by_scale += float(((bad - unscaled) * (good - unscaled)).sum())
+            left += float(gap.square().sum())
     if left < _ROUNDING * whole_gap:
         raise NotApplicable(
             f"These prompts differ only in the scale of their labels, which {model.name} carries "

@@ -1,35 +1,160 @@
-"""Which head passes information straight to which other?"""
+"""Which part passes information straight to which other?"""
 
+import re
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from math import inf
+from typing import Any, NamedTuple
 
 import pandas as pd
+import plotly.graph_objects as go
 
 from mechicl.errors import NotApplicable, UserError
-from mechicl.hooks import Edit, Site, parse_sites, require_heads
+from mechicl.hooks import Edit, Site, hooked, parse_sites, record, require_heads
+from mechicl.hooks.edges import Cache
+from mechicl.hooks.wiring import EMBED, EMBED_HOOK, OUTPUT
 from mechicl.model import Model
-from mechicl.probes.attention.patterns import between_heads
-from mechicl.probes.causal.patching import (
+from mechicl.probes.causal.contrasts import (
     PROMPTS,
     Corruption,
     Pair,
-    Passes,
-    Patch,
-    apply_patches,
-    input_hook,
-    overwrite,
-    token_pairs,
+    drawn_contrasts,
+    given_contrast,
 )
+from mechicl.probes.causal.patching import Passes, Patch, apply_patches, copy_over, overwrite
 from mechicl.probes.registry import register
+from mechicl.report.figures import heatmaps
+from mechicl.report.tables import cell_text as number
 
 MAX_PATHS = 5000
+_HEAD_INPUT = re.compile(r"(L\d+H\d+)\.([qkv])", re.IGNORECASE)
+_TOLD_SENDERS = 3
 
 
-def _along_path(sender: Site, receiver: Site, hook: str, passes: Passes) -> Edit:
-    return partial(overwrite, (slice(None), receiver.head), passes.direct_from(sender)[hook])
+class End(NamedTuple):
+    """One end of a path. A path leads to a greater `depth`. `kind` is a head's Q, K or V."""
+
+    name: str
+    depth: float
+    layer: int
+    hook: str
+    head: int | None = None
+    kind: str = ""
+
+    @property
+    def where(self) -> tuple[Any, ...]:
+        return () if self.head is None else (slice(None), self.head)
 
 
-@register(draw=between_heads("recovered"), needs=[require_heads])
+def _names(given: str | list[str]) -> list[str]:
+    listed = [given] if isinstance(given, str) else given
+    return [name for item in listed for name in re.split(r"[\s,+]+", str(item)) if name]
+
+
+def _parts(model: Model, name: str) -> list[Site]:
+    if name == "all":
+        return model.sites("head") + model.sites("mlp")
+    is_other_end = name in (EMBED, OUTPUT) or _HEAD_INPUT.fullmatch(name)
+    sites = [] if is_other_end else list(parse_sites(model, name))
+    if is_other_end or sites[0].part not in ("head", "mlp"):
+        raise UserError(
+            f"{name} cannot be that end of a path. Senders look like embed, L0H1 and L0.mlp, and "
+            "receivers like L1H2, L1H2.k, L1.mlp and output. Either may be all."
+        )
+    return sites
+
+
+def _senders(model: Model, names: list[str]) -> Iterator[End]:
+    for name in names:
+        if name in (EMBED, "all"):
+            yield End(EMBED, -1, 0, EMBED_HOOK)
+        for site in [] if name == EMBED else _parts(model, name):
+            yield End(str(site), _depth(site), site.layer, site.hook, site.head)
+
+
+def _receivers(model: Model, names: list[str]) -> Iterator[End]:
+    for name in names:
+        match = _HEAD_INPUT.fullmatch(name)
+        part, kinds = (match[1], match[2].lower()) if match else (name, "qkv")
+        for site in [] if name == OUTPUT else _parts(model, part):
+            block = f"blocks.{site.layer}"
+            if site.part == "mlp":
+                yield End(str(site), _depth(site), site.layer, f"{block}.hook_mlp_in")
+                continue
+            for kind in kinds:
+                hook = f"{block}.attn.hook_{kind}"
+                yield End(f"{site}.{kind}", _depth(site), site.layer, hook, site.head, kind.upper())
+        if name in (OUTPUT, "all"):
+            if not (streams := model.sites("resid")):
+                raise NotApplicable(f"{model.name} has no stream, such as L1.resid, to read out.")
+            yield End(OUTPUT, inf, streams[-1].layer, streams[-1].hook)
+
+
+def _depth(site: Site) -> float:
+    return site.layer + 0.5 if site.part == "mlp" else site.layer
+
+
+class _DirectEffects:
+    """What the receivers get from a clean sender while all other outputs stay corrupted."""
+
+    def __init__(self, model: Model, hooks: set[str]) -> None:
+        self.model, self.hooks = model, hooks
+        self._latest: tuple[Passes, End] | None = None
+        self._received: Cache = {}
+
+    def edit(self, sender: End, receiver: End, passes: Passes) -> Edit:
+        if self._latest != (passes, sender):
+            self._latest, self._received = (passes, sender), self._record(sender, passes)
+        return partial(overwrite, receiver.where, self._received[receiver.hook])
+
+    def _record(self, sender: End, passes: Passes) -> Cache:
+        edits: dict[str, Edit] = {
+            name: partial(overwrite, (), values) for name, values in passes.outputs.items()
+        }
+        if sender.head is not None:
+            edits.pop(Site(sender.layer, "attn").hook, None)
+        edits[sender.hook] = partial(overwrite, sender.where, passes.clean[sender.hook])
+        with hooked(self.model, edits):
+            return record(self.model, passes.batch.corrupted, self.hooks)[1]
+
+
+def _columns(sender: End, receiver: End) -> dict[str, Any]:
+    return {
+        "sender": sender.name,
+        "receiver": receiver.name,
+        "from_layer": None if sender.name == EMBED else sender.layer,
+        "from_head": sender.head,
+        "layer": None if receiver.name == OUTPUT else receiver.layer,
+        "head": receiver.head,
+        "kind": receiver.kind,
+    }
+
+
+def _draw(table: pd.DataFrame) -> list[go.Figure]:
+    named = table.assign(kind=table["kind"].replace("", "MLPs and the output"))
+    named["receiver"] = named["receiver"].str.replace(_HEAD_INPUT, r"\1", regex=True)
+    return heatmaps(named, "sender", "receiver", "recovered", "kind")
+
+
+def _findings(table: pd.DataFrame) -> Iterator[str]:
+    senders = table.groupby("sender")["total"].first().dropna().abs().nlargest(_TOLD_SENDERS)
+    for sender in senders[senders >= 0.1 * senders.max()].index:
+        paths = table[table["sender"] == sender]
+        best, other = paths.loc[paths["recovered"].abs().idxmax()], paths["other_routes"].iloc[0]
+        yield (
+            f"{sender} restores {number(best['total'])} in all, and {number(best['recovered'])} by "
+            f"its strongest path here, to {best['receiver']}. Its paths in this table sum to "
+            f"{number(paths['recovered'].sum())}. That leaves {number(other)} to other "
+            "routes, and to paths that act only together."
+        )
+    if len(senders) and table["kind"].ne("").all():
+        yield (
+            "These paths all end at heads. Set receivers=all for those into MLPs and the output, "
+            "or run the probe circuit for the whole graph."
+        )
+
+
+@register(draw=_draw, findings=_findings, needs=[require_heads])
 def path_patching(
     model: Model,
     clean: Pair | None = None,
@@ -41,38 +166,45 @@ def path_patching(
     prompts: int = PROMPTS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """As activation patching, along the direct path from a head to a later head's Q, K or V.
+    """As activation patching, along the direct path from a sender to a later receiver.
 
-    By default the context's inputs are corrupted, since queries and keys mostly carry those.
+    Both are heads, unless MLPs, `embed`, `output` or `all` are named. `total` is what the sender
+    restores by every route, and `other_routes` is the part of it that its paths here miss. By
+    default the context's inputs are corrupted, since queries and keys mostly carry those.
     """
-    ends = [
-        model.sites("head") if s is None else parse_sites(model, s) for s in (senders, receivers)
-    ]
-    if any(site.part != "head" for sites in ends for site in sites):
-        raise UserError("Paths run between heads, such as L0H1 and L1H2.")
-    patches = [
-        Patch(
-            {
-                "from_layer": s.layer,
-                "from_head": s.head,
-                "layer": r.layer,
-                "head": r.head,
-                "kind": kind,
-            },
-            r.layer,
-            input_hook(r.layer, kind),
-            partial(_along_path, s, r, input_hook(r.layer, kind)),
-        )
-        for kind, s, r in product("QKV", ends[0], ends[1])
-        if s.layer < r.layer
-    ]
-    if not patches:
+    heads = list(map(str, model.sites("head")))
+    starts = dict.fromkeys(_senders(model, heads if senders is None else _names(senders)))
+    ends = dict.fromkeys(_receivers(model, heads if receivers is None else _names(receivers)))
+    paths = [(start, end) for start in starts for end in ends if start.depth < end.depth]
+    if not paths:
         raise NotApplicable(
-            "There is no path: a sender must lie in an earlier layer than a receiver."
+            "There is no path: a sender must lie in an earlier layer than a receiver. For paths "
+            "into MLPs and the output, set receivers=all."
         )
-    if len(patches) > MAX_PATHS:
+    if len(paths) > MAX_PATHS:
         raise UserError(
-            f"{len(patches):,} paths are over the limit of {MAX_PATHS:,}. Name the receivers."
+            f"{len(paths):,} paths are over the limit of {MAX_PATHS:,}. Name the receivers, or run "
+            "the probe circuit."
         )
-    pairs = token_pairs(model, clean, corrupted, corrupt, prompts, seed)
-    return apply_patches(model, patches, {site.hook for site in ends[0]}, pairs)
+    direct = _DirectEffects(model, {end.hook for _, end in paths})
+    patches = [
+        Patch(_columns(start, end), end.layer, end.hook, partial(direct.edit, start, end))
+        for start, end in paths
+    ]
+    sending = dict.fromkeys(start for start, _ in paths)
+    # Any columns will do for these, so long as they keep each column's type.
+    patches += [
+        copy_over(patches[0].columns, each.layer, each.hook, each.where) for each in sending
+    ]
+    given = given_contrast(model, clean, corrupted)
+    contrasts = [given] if given else drawn_contrasts(model, corrupt, seed, prompts=prompts)
+    table = apply_patches(model, patches, {start.hook for start in sending}, contrasts)
+    totals = table[len(paths) :].set_axis([start.name for start in sending])
+    table = table[: len(paths)].copy()
+    for name, column in {"total": "recovered", "total_low": "low", "total_high": "high"}.items():
+        table[name] = table["sender"].map(totals[column])
+    table["other_routes"] = table["total"] - table.groupby("sender")["recovered"].transform("sum")
+    order = ["Q", "K", "V", ""].index
+    return table.sort_values(
+        "kind", key=lambda kinds: kinds.map(order), kind="stable", ignore_index=True
+    )

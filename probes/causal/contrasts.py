@@ -1,0 +1,140 @@
+"""Clean prompts, each beside a corrupted one with as many tokens."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import torch
+from jaxtyping import Float
+from torch import Generator, Tensor
+
+from mechicl import language
+from mechicl.errors import NotApplicable, UserError, look_up
+from mechicl.language import LanguageModel, WordList, Words
+from mechicl.model import Model
+from mechicl.seeding import Stream, generator
+from mechicl.tasks import Prompts, Regression, Task
+from mechicl.tasks.layouts import Symbols, Tokens
+from mechicl.tasks.objectives import CrossEntropy, Objective
+from mechicl.tasks.prompts import Points
+
+Pair: TypeAlias = tuple[Points, Points]
+Corruption: TypeAlias = Literal["labels", "inputs", "prompt", "query"]
+PROMPTS, TEXT_PROMPTS = 64, 16
+WORDS, EXAMPLES = "antonyms", 5
+# Some language models rule a token out with minus infinity, which no difference survives.
+_LOWEST_LOGIT = -1e4
+
+
+class Contrast(NamedTuple):
+    """A batch. `answers` are the last query's labels in the clean prompts, `rivals` in the rest."""
+
+    clean: Tokens
+    corrupted: Tokens
+    answers: Tensor
+    rivals: Tensor
+
+    def part(self, rows: slice) -> "Contrast":
+        return Contrast(*(each[rows] for each in self))
+
+
+def last_outputs(model: Model | LanguageModel, tokens: Tokens) -> Float[Tensor, "batch output"]:
+    """The read-out for the last query, which for symbols and text is logits."""
+    if isinstance(model, LanguageModel):
+        return model.logits(tokens).clamp(min=_LOWEST_LOGIT)
+    return model.outputs(tokens)[:, -1]
+
+
+def objective_of(model: Model | LanguageModel) -> Objective:
+    if isinstance(model, LanguageModel):
+        return CrossEntropy(len(model.embeddings))
+    return model.task.objective
+
+
+def _other_labels(task: Task, prompts: Prompts, rng: Generator) -> Pair:
+    if isinstance(task, Regression):
+        return prompts.xs, task.relabel(prompts.xs, rng)
+    if isinstance(task.layout, Symbols):  # the labels are the context's own tokens
+        return _other_inputs(task, prompts, rng)
+    return prompts.xs, task.held_out().sample(len(prompts.xs), rng).ys
+
+
+def _other_inputs(task: Task, prompts: Prompts, rng: Generator) -> Pair:
+    context = task.held_out().sample(len(prompts.xs), rng).xs[:, :-1]
+    return torch.cat([context, prompts.xs[:, -1:]], dim=1), prompts.ys
+
+
+def _other_prompt(task: Task, prompts: Prompts, rng: Generator) -> Pair:
+    other = task.held_out().sample(len(prompts.xs), rng)
+    return other.xs, other.ys
+
+
+_CORRUPTIONS = {"labels": _other_labels, "inputs": _other_inputs, "prompt": _other_prompt}
+
+
+def given_contrast(
+    model: Model | LanguageModel, clean: Pair | None, corrupted: Pair | None
+) -> Contrast | None:
+    """A caller's own prompts, if there are any."""
+    if clean is None and corrupted is None:
+        return None
+    if isinstance(model, LanguageModel):
+        raise NotApplicable(f"{model.name} takes its prompts from a word list. Set words=.")
+    if clean is None or corrupted is None:
+        raise UserError("Give both clean and corrupted prompts, or neither.")
+    return _contrast(model, clean, corrupted)
+
+
+def _contrast(model: Model, clean: Pair, corrupted: Pair) -> Contrast:
+    tokens, others = model.to_tokens(*clean), model.to_tokens(*corrupted)
+    if tokens.shape != others.shape:
+        raise UserError("Clean and corrupted prompts must have the same shape.")
+    answers, rivals = (
+        model.layout.checked(*pair)[1][:, -1].to(model.device) for pair in (clean, corrupted)
+    )
+    return Contrast(tokens, others, answers, rivals)
+
+
+def prompt_settings(
+    model: Model | LanguageModel, prompts: int | None, words: Words | None, examples: int | None
+) -> dict[str, Any]:
+    """These options of `drawn_contrasts`, with the defaults for this kind of model."""
+    if isinstance(model, LanguageModel):
+        return {
+            "prompts": TEXT_PROMPTS if prompts is None else prompts,
+            "words": WORDS if words is None else words,
+            "examples": EXAMPLES if examples is None else examples,
+        }
+    if words is not None or examples is not None:
+        raise NotApplicable(
+            f"words and examples are for language models, and {model.name} is none."
+        )
+    return {"prompts": PROMPTS if prompts is None else prompts}
+
+
+def drawn_contrasts(
+    model: Model | LanguageModel,
+    corrupt: Corruption,
+    seed: int,
+    task: Task | None = None,
+    *,
+    prompts: int,
+    words: Words = WORDS,
+    examples: int = EXAMPLES,
+) -> Iterator[Contrast]:
+    if isinstance(model, LanguageModel):
+        if task:
+            raise NotApplicable(f"{model.name} is probed on a word list, and on no task.")
+        kinds = {kind: kind for kind in get_args(language.Corruption)}
+        kind = look_up("corruption of text", corrupt, kinds)
+        for batch in WordList(model, words).prompts(
+            prompts, seed, examples=examples, corruption=kind
+        ):
+            yield Contrast(batch.clean, batch.corrupted, batch.answer, batch.corrupted_answer)
+        return
+    task = task or model.task
+    if task.has_own_queries:
+        raise NotApplicable("Patching needs a task whose queries stand in its own context.")
+    rng = generator(Stream.REFERENCE, f"corrupted{seed}")
+    change = look_up("corruption", corrupt, _CORRUPTIONS)
+    for block in task.blocks(prompts, seed):
+        yield _contrast(model, (block.xs, block.ys), change(task, block, rng))
