@@ -36,6 +36,10 @@ def circuit_findings(table: pd.DataFrame) -> Iterator[str]:
         f"gain over {table.attrs['trivial_name']} on fresh prompts (in percent, {percent}). Their "
         f"error is {number(row['error'])}, and that of all heads {number(row['intact'])}."
     )
+    yield (
+        "Only heads are removed: any MLPs stay on, and may be part of the mechanism. The probe "
+        "circuit finds the edges between heads and MLPs."
+    )
 
 
 def _draw(table: pd.DataFrame) -> list[go.Figure]:
@@ -54,8 +58,8 @@ def minimal_circuit(
 ) -> pd.DataFrame:
     """A set of heads that keeps the share `keep` of the model's gain over the trivial predictor.
 
-    The search is greedy: no head can be dropped from the result, but a smaller set may exist.
-    `kept` is measured on prompts that the search never saw.
+    MLPs stay on. The search is greedy: no head can be dropped from the result, but a smaller set
+    may exist. `kept` is measured on prompts that the search never saw.
     """
     if not 0 < keep <= 1:
         raise UserError(f"keep must be above 0 and at most 1, got {keep}.")
