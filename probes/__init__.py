@@ -20,6 +20,7 @@ from mechicl.probes.behaviour.projection import projection_agreement
 from mechicl.probes.behaviour.response_curve import response_curve
 from mechicl.probes.catalog import HEAD_SCORES
 from mechicl.probes.causal.activation_patching import activation_patching
+from mechicl.probes.causal.circuit import circuit
 from mechicl.probes.causal.head_ablation import head_ablation
 from mechicl.probes.causal.induction_heads import induction_heads
 from mechicl.probes.causal.minimal_circuit import minimal_circuit
