@@ -10,6 +10,7 @@ from mechicl.errors import look_up
 
 # Each benchmark's module, which is imported only if it is chosen.
 QUICK = {
+    "edges": "edges",
     "lines": "training",
     **dict.fromkeys(["steps", "stack"], "steps"),
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
