@@ -114,11 +114,9 @@ class TextQuestion(Questions):
 
     def _can_share_context(self, copies: int) -> bool:
         model = self.model
-        # A caller's hooks may count positions, and our mask would override a window of attention.
+        # A caller's hooks may count positions, which the copies would upset.
         is_hooked = any(point.fwd_hooks for point in model.hook_dict.values())
-        limits = ("sliding_window", "window_size", "attention_chunk_size")
-        windows = filter(None, (getattr(model.config, key, None) for key in limits))
-        is_local = any(len(self.tokens) + copies > window for window in windows)
+        is_local = model.looks_only_nearby(len(self.tokens) + copies)
         return not (model.needs_whole_prompts or is_hooked or is_local) and _takes_branches(model)
 
     def _after_one_context(self, variants: Sequence[Variant]) -> Float[Tensor, "variant symbol"]:
