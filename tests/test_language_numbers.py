@@ -188,7 +188,8 @@ def test_boundary_finds_a_planted_bound_and_counts_what_is_not_a_number(planted)
         return probes.boundary(planted(finish), task=Task(points=8))
 
     assert table(lambda y: y.clamp(-30, 30))["B"].tolist() == [30, 30]
-    assert set(table(lambda y: y)["verdict"]) == {"no boundary found"}
+    for unbounded in (lambda y: y, lambda y: y.where(y.abs() < 1000, 1)):
+        assert set(table(unbounded)["verdict"]) == {"no boundary found"}
     assert table(lambda y: 0 * y + 3)["B"].isna().all()
     # Only the largest of the twelve sizes of label is over 1,000.
     result = probes.probe("boundary", planted(lambda y: y.where(y.abs() < 1000, nan)))

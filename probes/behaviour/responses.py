@@ -45,9 +45,12 @@ class Response:
     predictions: Float[Tensor, "prompt level"]
 
     def verdict(self, medians: Float[Tensor, " level"]) -> str:
-        if medians[-1].abs() > 2 * medians[self.levels < self.levels[-1] / 10].abs().max():
-            return NO_BOUNDARY
         stride = (len(LEVELS) - 1) // (len(self.levels) - 1)
+        is_early = self.levels < self.levels[-1] / 10
+        # A language model's medians are noisy, so a dip at the last size is no sign of a boundary.
+        reached = medians[-1].abs() if stride == 1 else medians[~is_early].abs().max()
+        if reached > 2 * medians[is_early].abs().max():
+            return NO_BOUNDARY
         follows = ((medians / self.levels - 1).abs() <= FLAT).sum() > _DOUBLING // stride
         return "boundary" if follows else UNDEFINED
 
