@@ -124,9 +124,11 @@ def findings(results: Results) -> Iterator[str]:
             f"({interval_text(first['median_low'], first['median_high'])})."
         )
         if _is_unsettled(rows).iloc[0]:
+            is_few = results.options["prompts"] < 100 and first["suite"] not in results.protocols
+            worst_ones = "the worst one holds" if is_few else "the worst 1% hold"
             sentence += (
-                f" A few prompts carry that mean: the worst 1% hold {first['worst_share']:.0%} of "
-                "it, so the median is the firmer figure."
+                f" A few prompts carry that mean: {worst_ones} {first['worst_share']:.0%} of it, "
+                "so the median is the firmer figure."
             )
         if len(rows) > 1:
             worst = rows.sort_values("relative", ascending=False).drop_duplicates("test")[:_LISTED]
