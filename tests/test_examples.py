@@ -141,4 +141,6 @@ def test_the_manuals_commands_run(cli, readers_files, tiny_language_model, monke
             quick = QUICKLY.get(words[1], [])
             if "hf:" in line and words[1] == "probe":
                 quick = ["--prompts=2"] + ["--set=examples=2"] * ("labels" in line)
+            if "hf:" in line and words[1] == "eval":  # the tiny model's window is short
+                quick = ["--prompts=2", "--set=task.points=6"]
             cli(*(tiny_language_model if w.startswith("hf:") else w for w in words[1:]), *quick)
