@@ -154,10 +154,10 @@ def _grow_apart(model: "LanguageModel", trees: Sequence[Tree], is_done: HasEnded
     """One branch at a time, for models that cannot take a mask of branches."""
     for trunk, branches in trees:
         for branch in branches:
-            prompt, cache = trunk[: branch.prefix] + branch.stem, None
+            prompt = trunk[: branch.prefix] + branch.stem
+            kept: dict[str, Any] = {}
             while not (branch.written and is_done(branch.written)):
-                fed = prompt + branch.written if cache is None else branch.written[-1:]
-                kept = {} if cache is None else {"past_key_values": cache}
+                fed = branch.written[-1:] if kept else prompt + branch.written
                 logits, cache = model.read(
                     torch.tensor([fed]),
                     torch.tensor([len(fed) - 1]),
@@ -165,6 +165,7 @@ def _grow_apart(model: "LanguageModel", trees: Sequence[Tree], is_done: HasEnded
                     use_cache=not model.needs_whole_prompts,
                     **kept,
                 )
+                kept = {} if cache is None else {"past_key_values": cache}
                 _write([branch], logits)
 
 
