@@ -305,3 +305,16 @@ def test_blocks_with_further_norms_are_refused(tmp_path):
     model = LanguageModel(save_language_model(tmp_path, "gemma2"))
     with pytest.raises(NotApplicable, match="does not follow from the sum"):
         probes.circuit(model, words="antonyms", examples=2, prompts=2)
+
+
+def test_rescaled_labels_leave_a_normalising_model_nothing_to_explain():
+    model = random_model(normalise_labels=True)
+    prompts = model.task.prompts(8)
+    with pytest.raises(NotApplicable, match="the same on clean and corrupted"):
+        probes.circuit(model, (prompts.xs, prompts.ys), (prompts.xs, 3 * prompts.ys))
+
+
+def test_a_replaced_block_is_refused(model):
+    model.blocks[1] = torch.nn.Sequential(model.blocks[1])
+    with pytest.raises(NotApplicable, match="is replaced"):
+        probes.circuit(model)

@@ -103,6 +103,10 @@ class Wiring:
 
     def _wire_transformer(self, model: Transformer) -> None:
         for layer, block in enumerate(model.blocks):
+            if is_foreign(block):
+                raise NotApplicable(
+                    f"Block {layer} of {model.name} is replaced, so it has no edges."
+                )
             if block.has_attention:
                 if not block.is_plain or is_foreign(block.attn) or is_foreign(block.ln1):
                     raise NotApplicable(

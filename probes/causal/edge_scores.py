@@ -23,6 +23,7 @@ MAX_GIB = 8
 _BATCH_BYTES = {"cpu": 2**29, "cuda": 2**31}
 # An interval's arithmetic holds about this many copies of its float64 sample.
 _SAMPLE_COPIES = 10
+_ROUNDING = 1e-5
 
 
 class EdgeScorer:
@@ -70,9 +71,10 @@ class EdgeScorer:
             judge = Judge(objective_of(self.model), contrast, passes.whole, passes.empty)
             metric = partial(judge, self.metric)
             gap = metric(passes.whole) - metric(passes.empty)
-            # Prompts that differ only by rounding, as rescaled labels do once normalised.
-            same = torch.isclose(passes.whole, passes.empty, rtol=1e-5, atol=1e-6).all(-1)
-            gaps.add(torch.stack([gap, gap.abs(), ~same], dim=1))
+            # Outputs may differ by rounding alone, as for rescaled labels that are normalised.
+            apart = (passes.whole - passes.empty).abs().amax(-1)
+            differs = apart > _ROUNDING * passes.whole.abs().max()
+            gaps.add(torch.stack([gap, gap.abs(), differs], dim=1))
             values.add(measure(passes, metric))
         gap_size = gaps.result()
         self._require_gap(gap_size)
