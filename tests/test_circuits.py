@@ -158,11 +158,12 @@ def test_retrieval_runs_through_the_mlp_and_attribution_agrees():
     assert edge_names(table.nlargest(12, "score")) <= attributed
 
 
-def test_an_edge_waits_until_it_is_connected():
+def test_an_edge_brings_those_that_connect_it():
     graph = Wiring(random_model(layers=1, heads=1, blocks="attention-only"))
     names = [(graph.senders[s], graph.receivers[r]) for r, s in graph.edges.tolist()]
     assert names[2:] == [("embed", "L0H0.v"), ("embed", "output"), ("L0H0", "output")]
-    assert connected_order(graph, torch.tensor([1.0, 2, 5, 4, 3])).tolist() == [3, 2, 4, 1, 0]
+    assert connected_order(graph, torch.tensor([1.0, 2, 5, 4, 3])).tolist() == [2, 4, 3, 1, 0]
+    assert connected_order(graph, torch.tensor([1.0, 3, 2, 4, 5])).tolist() == [1, 4, 3, 2, 0]
 
 
 def test_own_prompts_and_metrics(model):

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from mechicl.evaluation.estimates import Estimate
-from mechicl.hooks.wiring import Wiring
+from mechicl.hooks.wiring import EMBED, Wiring
 from mechicl.probes.causal.edge_scores import Circuit
 
 # Edges by their numbers, the first to be kept first.
@@ -33,27 +33,33 @@ def circuit_of(edges: list[int], total: int) -> Circuit:
 
 
 def connected_order(wiring: Wiring, priority: Float[Tensor, " edge"]) -> Order:
-    """Highest priority first, but each edge waits until it lies on a path from embed to output.
+    """Highest priority first, each with the best edges that join it to embed and to output.
 
-    Before that it could carry nothing, and would only add to a circuit's size.
+    It carries nothing without them, and their own scores may be low where effects cancel.
     """
-    ranked = priority.argsort(descending=True, stable=True)
-    never = len(ranked)
-    rank = np.full(wiring.is_edge.shape, never)
-    receivers, senders = wiring.edges[ranked].T.numpy()
-    rank[receivers, senders] = np.arange(never)
-    # How far down the ranking one must go to reach each sender, and to lead on from it.
-    reached, leads_on = np.full((2, len(wiring.senders)), never)
-    reached[0] = 0
-    for receiver, fed in enumerate(map(list, wiring.feeds)):
-        reached[fed] = reached[fed].clip(max=np.maximum(rank[receiver], reached).min())
-    heard = np.zeros(len(wiring.receivers), dtype=int)
-    for receiver in reversed(range(len(heard))):
-        if fed := list(wiring.feeds[receiver]):
-            heard[receiver] = leads_on[fed].min()
-        leads_on = np.minimum(leads_on, rank[receiver].clip(min=heard[receiver]))
-    joins = np.max([np.arange(never), reached[senders], heard[receivers]], axis=0)
-    return ranked[joins.argsort(kind="stable")]
+    ranked, ends = priority.argsort(descending=True, stable=True).tolist(), wiring.edges.tolist()
+    best_into: dict[int, int] = {}
+    best_from: dict[int, int] = {}
+    for edge in ranked:
+        receiver, sender = ends[edge]
+        best_from.setdefault(sender, edge)
+        for fed in wiring.feeds[receiver]:
+            best_into.setdefault(fed, edge)
+    order: dict[int, None] = {}
+    reached, leading_on = {wiring.senders.index(EMBED)}, set[int]()
+    for edge in ranked:
+        path = [edge]
+        while (sender := ends[path[0]][1]) not in reached:
+            path.insert(0, best_into[sender])
+        while (heads := wiring.feeds[ends[path[-1]][0]]) and leading_on.isdisjoint(heads):
+            outgoing = (best_from[head] for head in heads)
+            path.append(max(outgoing, key=lambda each: float(priority[each])))
+        for each in path:
+            receiver, sender = ends[each]
+            reached.update(wiring.feeds[receiver])
+            leading_on.add(sender)
+            order[each] = None
+    return torch.tensor(list(order))
 
 
 def random_order(wiring: Wiring, rng: Generator) -> Order:
