@@ -131,7 +131,7 @@ class IntervenedLanguageModel(LanguageModel):
         self.needs_whole_prompts = original.needs_whole_prompts or not _is_tokenwise(intervention)
 
     @property
-    def hook_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def hook_dict(self) -> dict[str, Any]:
         return {name: self.part(name) for name in self.hook_points}
 
     def part(self, name: str) -> Any:

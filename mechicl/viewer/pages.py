@@ -10,7 +10,7 @@ from mechicl.errors import NotApplicable, UserError
 from mechicl.evaluation.suites import key_tests
 from mechicl.hooks import require_heads
 from mechicl.language import LanguageModel
-from mechicl.model import Transformer
+from mechicl.model import Model
 from mechicl.predictor import Inputs, Labels
 from mechicl.probes.attention.scoring import repeated_tokens
 from mechicl.probes.catalog import HEAD_SCORES
@@ -37,7 +37,7 @@ class Rendered(Document):
         return TEMPLATES.get_template(self.template).render(self.values)
 
 
-def head_scores(model: Transformer | LanguageModel, names: Iterable[str]) -> dict[str, list[float]]:
+def head_scores(model: Model | LanguageModel, names: Iterable[str]) -> dict[str, list[float]]:
     """Those of these scores that apply, each on a few prompts: enough to sort by."""
     scores = {}
     for name in names:
@@ -57,7 +57,7 @@ def _text_scene(model: LanguageModel, content: str) -> Scene:
 
 
 def attention_page(
-    model: Transformer | LanguageModel, texts: Sequence[str] = (), seed: int = 0
+    model: Model | LanguageModel, texts: Sequence[str] = (), seed: int = 0
 ) -> Document:
     """All heads on a prompt in distribution and on shifted ones, or on a language model's texts."""
     if isinstance(model, LanguageModel):
@@ -71,7 +71,7 @@ def attention_page(
         drawn = {test.name: test.task.prompts(1, seed) for test in key_tests(model.task)}
         scenes = {name: prompt_scene(model, prompt.xs, prompt.ys) for name, prompt in drawn.items()}
         # Ablating every head of a large model takes too long for a sorting order.
-        large = model.cfg.n_layers * model.cfg.n_heads > 32
+        large = len(model.sites("head")) > 32
         scores = head_scores(
             model, (n for n in HEAD_SCORES if not (large and n == "head-ablation"))
         )
@@ -90,7 +90,7 @@ def attention_page(
 
 
 def show_attention(
-    model: Transformer | LanguageModel,
+    model: Model | LanguageModel,
     xs: Inputs | str | None = None,
     ys: Labels | None = None,
     *,
