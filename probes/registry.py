@@ -27,7 +27,7 @@ Need: TypeAlias = Callable[[Any], None]
 M = TypeVar("M", bound=Measure)
 
 _KINDS = {
-    Transformer: "a Transformer, such as a trained run",
+    Transformer: "a run of mechicl's own transformer",
     Model: "a model with hook points, such as a trained run",
     Predictor: "a predictor of a task's labels, such as a trained run or an estimator",
     LanguageModel: "a language model, named as hf:NAME",

@@ -8,7 +8,6 @@ import torch
 
 from mechicl.hooks import measurement
 from mechicl.model import Model, Transformer
-from mechicl.model.edits import is_hooked
 from mechicl.predictor import Predictor
 from mechicl.probes.behaviour.bank import largest_labels, run_of
 from mechicl.probes.behaviour.on_text import predictor_probe
@@ -38,7 +37,7 @@ def layer_norm_bounds(model: Transformer) -> list[float]:
     """The size that no positive, and no negative, prediction can exceed."""
     if not model.architecture.has_final_norm or model.architecture.normalise_labels:
         return [torch.inf] * 2
-    if is_hooked(*model.ln_final.modules(), model.unembed):  # a hook can give any output
+    if any(map(model.is_hooked_at, ("ln_final", "unembed"))):  # a hook can give any output
         return [torch.inf] * 2
     read_out = DirectEffect(model, model.embed.W_E.new_zeros(1, 1, model.task.dim), [])
     reach, centre = model.cfg.d_model**0.5 * float(read_out.weight.norm()), float(read_out.bias)

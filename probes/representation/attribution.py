@@ -8,7 +8,7 @@ from mechicl.evaluation.estimates import Estimate, RunningMean
 from mechicl.hooks import PROMPTS, batches, measurement
 from mechicl.model import Transformer
 from mechicl.predictor import Labels
-from mechicl.probes.registry import register
+from mechicl.probes.registry import PROBES, register
 from mechicl.probes.representation.streams import STREAM_START, DirectEffect, centred
 from mechicl.report import dots
 from mechicl.tasks import Task
@@ -21,6 +21,7 @@ def contributions(model: Transformer, xs: Points, ys: Points) -> dict[str, Label
 
     On a model with hooks, the part `hooks` is what they add to the stream or to the read-out.
     """
+    PROBES["attribution"].require(model)
     heads = model.sites("head")
     wholes = ([] if heads else model.sites("attn")) + model.sites("mlp")
     names = {STREAM_START, *(site.hook for site in heads + wholes)}

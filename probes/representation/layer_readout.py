@@ -12,12 +12,7 @@ from mechicl.evaluation.intervals import POSITIVE
 from mechicl.hooks import PROMPTS, batches, hooked, measurement, record
 from mechicl.model import Model, Transformer
 from mechicl.probes.registry import register
-from mechicl.probes.representation.streams import (
-    DirectEffect,
-    depths,
-    require_stream,
-    stacked_streams,
-)
+from mechicl.probes.representation.streams import depths, require_stream, stacked_streams
 from mechicl.report import curves
 from mechicl.tasks import Task
 from mechicl.tasks.layouts import Tokens
@@ -41,10 +36,10 @@ def layer_predictions(
 
 def _by_read_out(model: Transformer, tokens: Tokens) -> list[Tensor]:
     *earlier, _ = depths(model).values()
-    effect, queries = DirectEffect(model, tokens, earlier), model.layout.queries
+    output, cache = record(model, tokens, earlier)
     # Hooks on the read-out see every token, as they do in a pass.
-    read = [model.unembed(model.ln_final(effect.cache[name]))[:, queries] for name in earlier]
-    return [*(each * effect.label_scale for each in read), effect.output[:, queries]]
+    read = [model(cache[n], start_at_layer=model.cfg.n_layers, tokens=tokens) for n in earlier]
+    return [each[:, model.layout.queries] for each in (*read, output)]
 
 
 def _by_skipping(model: Model, tokens: Tokens) -> list[Tensor]:

@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from mechicl.errors import NotApplicable
 from mechicl.hooks import LABEL_SCALE, OUTPUT_SCALE, at_each_layer, measurement, record
 from mechicl.model import Model, Transformer
-from mechicl.model.edits import is_hooked
 from mechicl.model.layers import LayerNorm
 from mechicl.predictor import Labels
 from mechicl.tasks import CrossEntropy, Task
@@ -27,9 +26,7 @@ class DirectEffect:
         scales = [n for n in ("ln_final.hook_scale", OUTPUT_SCALE) if n in model.hook_dict]
         # Where a user edits the heads' results, those are no longer z times W_O.
         results = set(at_each_layer(model, "attn.hook_result"))
-        edited = [
-            name for name, part in model.named_modules() if name in results and is_hooked(part)
-        ]
+        edited = [n for n, _ in model.named_parts() if n in results and model.is_hooked_at(n)]
         self.model, self.queries = model, model.layout.queries
         self.output, self.cache = record(model, tokens, [*names, *scales, *edited])
         ones = torch.ones_like(self.output[..., :1])
