@@ -183,7 +183,7 @@ class Request:
     def _ablated(self, model: Any) -> Any:
         if self.ablated is None:
             return model
-        if not isinstance(model, Model):
+        if not isinstance(model, Model | LanguageModel):
             raise NotApplicable(f"{name_of(model)} has no sites to ablate. A trained run has.")
         if not hooks.parse_sites(model, self.ablated):
             raise UserError("Name the sites to ablate. They look like L1H2, L1.attn and L1.mlp.")
