@@ -110,7 +110,7 @@ def test_the_manuals_toml_is_read(cli, page):
 
 
 @pytest.fixture
-def readers_files(cli, tiny_run):
+def readers_files(cli, tiny_run, users_classes):
     """What the manual's commands suppose that the reader has."""
     shutil.copytree(EXAMPLES, "examples")
     for name in ("runs/a", "runs/b", "runs/mine", "lines"):  # the last hides the larger bundled one
@@ -120,6 +120,8 @@ def readers_files(cli, tiny_run):
     Path("points.csv").write_text("x,y\n1,2\n2,4\n3,\n")
     Path("dive.csv").write_text("Depth (m),Pressure (kPa)\n10,201\n20,301\n50,\n")
     Path("my-pairs.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(12)))
+    homes = "".join(f"{40 + n},{n % 37},{3 * n + n % 11}\n" for n in range(300))
+    Path("homes.csv").write_text("area,age,price\n" + homes)
     save_checkpoint(Path("their-run"), step=100_000)
 
 
