@@ -41,6 +41,7 @@ class Probe:
     The annotation of its first parameter says which kinds of model it takes, and `needs` says what
     they must have. Its other parameters are its options. `value` names the main column, where
     intervals do not show it. `companions` complete its page and summary, where they apply.
+    `readable` shortens its table for a terminal.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Probe:
     needs: Sequence[Need] = ()
     value: str | None = None
     companions: Sequence[str] = ()
+    readable: Callable[[pd.DataFrame], pd.DataFrame] | None = None
 
     def __post_init__(self) -> None:
         if not self._parameters:

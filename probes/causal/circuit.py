@@ -55,7 +55,12 @@ _ROLES = {
 }
 
 
-@register(draw=circuit_figures, findings=circuit_findings, value="score")
+@register(
+    draw=circuit_figures,
+    findings=circuit_findings,
+    value="score",
+    readable=lambda table: table[table["in_circuit"]],
+)
 def circuit(
     model: Transformer | LanguageModel,
     clean: Pair | None = None,
