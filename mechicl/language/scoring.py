@@ -85,7 +85,7 @@ def answer(model: LanguageModel, scripts: Sequence[Script]) -> list[list[Answer]
         if model.needs_whole_prompts:
             alone = zip(_unbranched(script), script.questions, strict=True)
             rows += [replace(row, prompt_length=question.prefix) for row, question in alone]
-        elif packed.branches and (local or not _takes_branches(model)):
+        elif packed.branches and (local or not takes_branches(model)):
             rows += _unbranched(script)
         else:
             rows.append(packed)
@@ -95,7 +95,7 @@ def answer(model: LanguageModel, scripts: Sequence[Script]) -> list[list[Answer]
     return [[next(flat) for _ in script.questions] for script in scripts]
 
 
-def _takes_branches(model: LanguageModel) -> bool:
+def takes_branches(model: LanguageModel) -> bool:
     if model not in _TAKES_BRANCHES:
         _TAKES_BRANCHES[model] = _branches_agree(model)
     return _TAKES_BRANCHES[model]
