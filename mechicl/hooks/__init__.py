@@ -18,7 +18,6 @@ from mechicl.hooks.recording import (
 from mechicl.hooks.reference import REFERENCE_PROMPTS
 from mechicl.hooks.sites import (
     Sites,
-    all_sites,
     head_site,
     parse_sites,
 )

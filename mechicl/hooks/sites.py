@@ -20,10 +20,6 @@ def head_site(layer: int, head: int) -> Site:
     return Site(int(layer), "head", int(head))
 
 
-def all_sites(model: Model | LanguageModel, part: str) -> list[Site]:
-    return model.sites(part)
-
-
 def parse_sites(model: Model | LanguageModel, sites: Sites) -> tuple[Site, ...]:
     """One site, several in a list, or several in a string such as "L0H1, L2.mlp"."""
     listed = [sites] if isinstance(sites, str | Site) else sites

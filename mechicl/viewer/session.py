@@ -16,7 +16,6 @@ from mechicl.hooks import (
     Intervention,
     Mode,
     Site,
-    all_sites,
     intervened,
     measurement,
     parse_sites,
@@ -119,9 +118,7 @@ class Session:
                 self.score(step, choice.sort) if choice.sort in HEAD_SCORES else {}
             )
             packed |= {"sorts": list(HEAD_SCORES), "query": x_tokens[k]}
-            packed["parts"] = [
-                str(site) for site in all_sites(model, "mlp") + all_sites(model, "attn")
-            ]
+            packed["parts"] = [str(site) for site in model.sites("mlp") + model.sites("attn")]
             predicted = predictor.predict(xs, ys)
             errors = (predicted - shown.ys).square().mean(-1)[0] / shown.error_scale
             if self.is_planar:
