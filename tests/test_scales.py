@@ -61,5 +61,5 @@ def test_each_difference_changes_one_thing():
         {key for key, value in seeds[0].settings().items() if value != usual[key]}
         for seeds in runs.values()
     ]
-    assert {"recipe", "learning_rate"} in changed
-    assert all(len(keys - {"learning_rate"}) == 1 for keys in changed)
+    assert {"recipe", "optimizer.kind", "learning_rate"} in changed
+    assert all(len(keys - {"recipe", "learning_rate"}) == 1 for keys in changed)
