@@ -51,7 +51,7 @@ class Probe:
     needs: Sequence[Need] = ()
     value: str | None = None
     companions: Sequence[str] = ()
-    readable: Callable[[pd.DataFrame], pd.DataFrame] | None = None
+    readable: Callable[[pd.DataFrame], pd.DataFrame] = lambda table: table
 
     def __post_init__(self) -> None:
         if not self._parameters:

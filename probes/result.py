@@ -37,11 +37,6 @@ class Probed(Document):
         return next(iter(self.results.values()))[1]
 
     @property
-    def readable(self) -> pd.DataFrame:
-        probe, table = next(iter(self.results.values()))
-        return probe.readable(table) if probe.readable else table
-
-    @property
     def findings(self) -> list[str]:
         """Of the last snapshot, if there are several."""
         return self.cautions + [

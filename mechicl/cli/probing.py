@@ -56,7 +56,7 @@ def probe(
         companions=bool(out) or not (as_json or as_csv),
     )
     with page_first(out, result.save):
-        show(result.table, as_json, as_csv, result.readable)
+        show(result.table, as_json, as_csv, probes.PROBES[name].readable(result.table))
         note("\n".join(result.findings))
 
 

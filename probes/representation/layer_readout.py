@@ -47,7 +47,7 @@ def _by_skipping(model: Model, tokens: Tokens) -> list[Tensor]:
     names = list(depths(model).values())
     read = []
     for stream in stacked_streams(model, record(model, tokens, names)[1]):
-        with hooked(model, {names[-1]: lambda _, stream=stream: stream}):  # type: ignore[misc]
+        with hooked(model, {names[-1]: lambda _, stream=stream: stream}):
             read.append(model.outputs(tokens))
     return read
 
