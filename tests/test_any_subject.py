@@ -94,3 +94,19 @@ def test_a_head_whose_result_is_set_to_zero_contributes_nothing(model):
     parts = probes.contributions(silent, drawn.xs, drawn.ys)
     assert not parts["L1H0"].any() and parts["L0H0"].any()
     assert_close(parts["hooks"], torch.zeros_like(parts["hooks"]), atol=1e-5, rtol=0)
+
+
+def test_head_scores_on_symbols_equal_plain_sums(users_classes):
+    model = random_model(users_classes["Cycles"](symbols=3, points=8))
+    drawn = model.task.prompts(16)
+    pattern = model.run_with_cache(drawn.xs)[1]["pattern", 1][:, 0]
+    # A cycle of three repeats each symbol three places later, whatever its order.
+    after_copies = [pattern[:, q, q % 3 + 1 : q + 1 : 3].sum(1) for q in range(3, 8)]
+    on_copies = [pattern[:, q, q % 3 : q : 3].sum(1) for q in range(3, 8)]
+    for probe, shares in [
+        (probes.prefix_matching, after_copies),
+        (probes.duplicate_token, on_copies),
+        (probes.previous_token, [pattern[:, q, q - 1] for q in range(1, 8)]),
+    ]:
+        score = probe(model, prompts=16).set_index(["layer", "head"]).loc[(1, 0), "score"]
+        assert score == pytest.approx(torch.stack(shares).mean().item(), abs=1e-5)
