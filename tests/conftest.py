@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import shape_checks
 import torch
 from simulated_cuda import simulated_cuda
 
@@ -10,6 +11,8 @@ from mechicl.cli import main
 from mechicl.model import Architecture, Blueprint, Transformer
 from mechicl.tasks import Task, named_task
 from mechicl.training import Optimizer
+
+shape_checks.install()
 
 TINY = {"steps": 60, "batch_size": 8, "task.points": 9, "model.layers": 2, "model.width": 16}
 
