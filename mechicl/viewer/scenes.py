@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechicl.errors import NotApplicable
 from mechicl.hooks import head_site, hooked, measurement
 from mechicl.language import LanguageModel
 from mechicl.model import Model
@@ -64,7 +65,12 @@ class Scene:
 
 @measurement
 def _patterns(model: Model | LanguageModel, tokens: Tensor) -> Tensor:
+    if isinstance(model, LanguageModel):
+        model.require_hooks("attn.hook_pattern", "attention heads")
     names = [name for name in model.hook_dict if re.fullmatch(_PATTERN, name)]
+    # A scene numbers its layers from 0, so a gap would give heads the wrong names.
+    if names != [f"blocks.{layer}.attn.hook_pattern" for layer in range(len(names))]:
+        raise NotApplicable(f"Attention maps need a pattern in every layer of {model.name}.")
     found: list[Tensor] = []
     with hooked(model, dict.fromkeys(names, found.append)):
         model(tokens)
