@@ -190,3 +190,10 @@ def test_path_patching_finds_the_key_path_of_the_bundled_induction_circuit():
     assert probes.path_patching(mechicl.load("retrieval"), **ends, prompts=1024)["low"].item() > 0
     whole = probes.activation_patching(mechicl.load("retrieval"), corrupt="inputs", prompts=16)
     assert whole.query("layer == 0 and head == 6")["recovered"].item() > 0.9
+
+
+def test_too_few_prompts_are_no_evidence_against_an_induction_head():
+    few, enough = (probes.probe("induction-heads", "retrieval", prompts=n) for n in (4, 64))
+    assert few.table.empty
+    assert "too few" in few.findings[0] and "L1H3" in few.findings[0]
+    assert enough.findings[0].startswith("L1H3 is an induction head")

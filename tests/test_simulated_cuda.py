@@ -133,6 +133,7 @@ OPTIONS = {
     "algorithm": ['candidates=["least-squares", "ridge", "newton"]'],
     "class-preference": ['rivals=["zero", "least-squares"]', "tests=sorted"],
     "hole": ['task.coefficients={kind="holed", centre=[1, 0], radius=0.6}'],
+    "induction-heads": ["prompts=64"],
     "projection": ["bank=64", "prompts=64"],
     "nearest-sequences": ["bank=64", "prompts=64"],
     "saturation": ["prompts=2"],

@@ -21,6 +21,11 @@ from mechicl.tasks import Task
 
 
 def induction_findings(table: pd.DataFrame) -> Iterator[str]:
+    if unsettled := table.attrs.get("unsettled"):
+        yield (
+            "The prompts are too few to tell whether these heads, which match prefixes, also "
+            f"copy and are needed: {unsettled}. Use more prompts."
+        )
     if table.empty:
         yield "No induction head was found."
         return
@@ -50,6 +55,7 @@ def induction_heads(
     )
     matching = matching.assign(copying=copied["score"])
     candidates = with_clear_pattern(matching[copied["low"] > 0])
+    unsettled = with_clear_pattern(matching[(copied["low"] <= 0) & (copied["score"] > 0)])
     rows = []
     if candidates:
         feeders = set(with_clear_pattern(previous))
@@ -63,6 +69,8 @@ def induction_heads(
         effects = measure_effects(
             Ablator(model, seed=seed), list(map(Intervention, groups)), test, prompts, seed
         ).table()
+        if effects["low"][0] <= 0 < effects["increase"][0]:
+            unsettled += candidates
         for index, site in enumerate(candidates if effects["low"][0] > 0 else [], 1):
             own = f"layer == {site.layer} and head == {site.head}"
             sources = (
@@ -77,4 +85,6 @@ def induction_heads(
                 | {"error_without_all": effects["error"][0]}
             )
     columns = ["layer", "head", "score", "chance", "copying", "fed_by", "error"]
-    return pd.DataFrame(rows, columns=[*columns, "error_without_it", "error_without_all"])
+    table = pd.DataFrame(rows, columns=[*columns, "error_without_it", "error_without_all"])
+    table.attrs["unsettled"] = " ".join(map(str, unsettled))
+    return table
