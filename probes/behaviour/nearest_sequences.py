@@ -26,6 +26,10 @@ from mechicl.store.stream import sequences_seen
 from mechicl.tasks.regression.suites import widenings
 from mechicl.tasks.shifts import later_half
 
+# Ranks lie within √3 deviations of their mean, so one prompt pulls their correlation by at most
+# this over the number of prompts. No tail can be longer.
+_PULL = 6.0
+
 
 def _ranks(values: Tensor) -> Tensor:
     return torch.tensor(pd.Series(values.numpy()).rank(pct=True).to_numpy())
@@ -87,10 +91,12 @@ def nearest_sequences(
         both = torch.stack([error, *apart], dim=1)
         left = both - controls @ torch.linalg.lstsq(controls, both, driver="gelsd").solution
         seen, unseen = (_correlation(left[:, 0], left[:, index]) for index in (1, 2))
+        correlation = seen.columns("correlation", within=(-_PULL, _PULL))
+        excess = Estimate(seen.draws - unseen.draws)
         rows.append(
             {"test": test}
-            | seen.columns("correlation")
+            | {key: min(max(value, -1.0), 1.0) for key, value in correlation.items()}
             | {"unseen_bank": float(unseen.draws[0])}
-            | Estimate(seen.draws - unseen.draws).columns("excess", "excess_")
+            | excess.columns("excess", "excess_", within=(-2 * _PULL, 2 * _PULL))
         )
     return pd.DataFrame(rows)
