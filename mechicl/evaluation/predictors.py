@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 
-from mechicl.errors import NotApplicable, UserError, unknown
+from mechicl.errors import NotApplicable, UserError, look_up, unknown
 from mechicl.estimators import Estimator
 from mechicl.files import user_path
 from mechicl.language import PREFIX, LanguageModel
@@ -89,7 +89,7 @@ def estimator(
     that stands for what a model learnt assumes the task `trained`, where that is given.
     """
     kind, _, options = name.partition(":")
-    member = Estimator.kinds[kind]
+    member = look_up("estimator", kind, Estimator.kinds)
     assert issubclass(member, Estimator)
     if trained and member.follows_training and trained.dim == task.dim:
         task = trained

@@ -45,7 +45,7 @@ class SymbolTask(Task):
         return Symbols(self.symbols)
 
     def baselines(self) -> list[str]:
-        return ["uniform"]
+        return []  # the estimators predict numbers
 
     def describe(self) -> str:
         return f"{self.name}, {self.symbols} symbols, {self.points} points"
