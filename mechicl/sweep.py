@@ -219,4 +219,5 @@ def _run_probe(path: Path, keys: dict[str, Any], made_from: str, device: torch.d
 def _rows(point: dict[str, Any], path: Path) -> pd.DataFrame:
     measured = pd.read_csv(path).assign(run=str(path.parent))
     keys = {key: str(v) if isinstance(v, dict | list) else v for key, v in point.items()}
-    return pd.DataFrame(keys, index=measured.index).join(measured, rsuffix="_measured")
+    measured = measured.rename(columns={key: f"{key}_measured" for key in keys})
+    return pd.DataFrame(keys, index=measured.index).join(measured)
