@@ -68,7 +68,7 @@ def test_a_share_is_covered_even_when_every_prompt_agrees(chance):
 
 @pytest.mark.parametrize("count", [8, 9, 64, 1280])
 def test_the_median_has_the_narrowest_order_statistics_that_cover(count):
-    median, low, high = median_interval(torch.randperm(count)[:, None])
+    median, low, high = median_interval(torch.randperm(count)[:, None].float())
     assert (median, low + high) == ((count - 1) / 2, count - 1)
     assert stats.binom.cdf(low, count, 0.5) <= 0.025 < stats.binom.cdf(low + 1, count, 0.5)
 

@@ -50,7 +50,7 @@ class Unembed(nn.Module):
         super().__init__()
         self.W_U, self.b_U = zeros(cfg.d_model, cfg.d_vocab_out), zeros(cfg.d_vocab_out)
 
-    def forward(self, residual: Residual) -> Float[Tensor, "batch pos y_dim"]:
+    def forward(self, residual: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows y_dim"]:
         return affine(residual, self.W_U, self.b_U)
 
 
