@@ -122,6 +122,7 @@ def readers_files(cli, tiny_run, users_classes):
     Path("my-pairs.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(12)))
     homes = "".join(f"{40 + n},{n % 37},{3 * n + n % 11}\n" for n in range(300))
     Path("homes.csv").write_text("area,age,price\n" + homes)
+    Path("for-sale.csv").write_text("area,age,price\n50,3,40\n90,8,150\n70,5,\n")
     save_checkpoint(Path("their-run"), step=100_000)
 
 
