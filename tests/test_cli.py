@@ -109,7 +109,7 @@ def test_the_table_is_printed_even_if_the_page_cannot_be_written(capsys):
 def test_eval_adds_baselines_and_draws(cli, tiny_run, tmp_path):
     table = cli("eval", tiny_run.folder, "--prompts=4", "--out=page.html")
     assert "least-squares" in table.splitlines()[0]
-    assert "22 points (untrained positions)" in table
+    assert "22 points (untrained)" in table
     assert "Grey marks positions" in (tmp_path / "page.html").read_text()
     rows = cli(
         "eval", "ridge:penalty=2", "--task=linear", "--set=task.points=6", "--suite=sorted", "--csv"
@@ -197,8 +197,8 @@ def test_a_run_named_like_an_estimator_is_not_passed_over(cli, tiny_run):
 
 
 def test_overflow_is_named(cli):
-    with pytest.warns(UserWarning, match="lines overflows"):
-        cli("eval", "lines", "--suite=in-distribution", "--set=task.inputs.std=1e25", "--prompts=8")
+    huge = ["--suite=in-distribution", "--set=task.inputs.std=1e25", "--prompts=8"]
+    assert "lines gives a prediction that is not finite" in cli("eval", "lines", *huge, status=2)
 
 
 def test_a_busy_port_is_refused(cli, tiny_run):

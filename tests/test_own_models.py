@@ -135,7 +135,7 @@ def test_a_module_or_a_function_that_looks_ahead_is_refused(lstm):
             mechicl.evaluate(model, "in-distribution", **options)
 
 
-class RunningMean(Mixer):
+class MeanByHead(Mixer):
     def __init__(self, architecture):
         super().__init__(architecture)
         self.heads = architecture.heads
@@ -151,7 +151,7 @@ class LoudAttention(Attention):
         return 30 * super().forward(normed)
 
 
-@pytest.mark.parametrize("mixer", ["running-mean", "loud-attention"])
+@pytest.mark.parametrize("mixer", ["mean-by-head", "loud-attention"])
 def test_a_mixer_is_one_class_and_no_shortcut_passes_over_it(mixer):
     shape = Architecture(layers=2, heads=2, width=8, mixer=mixer)
     model, queries = shape.make(TASK, init="large"), PROMPTS.xs.flip(0)

@@ -84,7 +84,7 @@ def test_a_file_larger_than_one_batch_is_predicted_whole(write):
 
     class LastLabelPlusInput:
         def predict(self, xs, ys):
-            return ys.roll(1, dims=1) + xs
+            return torch.cat([0 * ys[:, :1], ys[:, :-1]], dim=1) + xs
 
     table = predict_file(LastLabelPlusInput(), write(f"x,y\n{context}{queries}"))
     assert table["prediction"][511:].tolist() == [1021 - x for x in range(600)]
