@@ -109,8 +109,11 @@ def test_an_open_end_is_null_in_json_and_rounding_is_never_open(cli):
     assert cli(*arguments).count("(median ") == 1
 
 
-def test_an_open_end_runs_off_the_plot():
+def test_an_open_end_is_marked_on_a_curve_and_runs_off_a_dot_plot():
     table = mechicl.evaluate("zero", "in-distribution", prompts=4)
     curve, dot = curves(table, "k", "error")[0], dots(table, "k", "error")[0]
-    assert curve.layout.yaxis.autorangeoptions.clipmax < max(curve.data[0].y) < np.inf
+    band, line, marks, key = curve.data
+    assert max(band.y) == max(line.y)
+    assert marks.marker.symbol == "triangle-up-open" and list(marks.y) == list(line.y)
+    assert key.showlegend
     assert np.isfinite(dot.data[0].error_x.array).all()

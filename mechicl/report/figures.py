@@ -29,6 +29,8 @@ TEMPLATE = go.layout.Template(
         "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
     }
 )
+_MARK = {"name": "end off the plot", "mode": "markers", "hoverinfo": "skip", "showlegend": False}
+_KEY = {"symbol": "triangle-up-open", "size": 11, "color": "#333333"}
 _AXIS_TITLES = {"k": "examples in context"}
 
 
@@ -79,6 +81,24 @@ def _value_axis(shown: pd.DataFrame, value: str, log: bool) -> tuple[dict[str, A
     return axis, (LOG_FLOOR if log else floor - (beyond - ceiling), beyond)
 
 
+def _band(
+    xs: pd.Series, ys: pd.Series, ends: pd.DataFrame, drawn: Range, colour: str
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The band, and marks where an end is off the plot. Shading those would hide every curve."""
+    below, above = (ends["low"] < drawn[0]) & (ys > drawn[0]), ends["high"] > drawn[1]
+    edge = np.concatenate([ends["low"].mask(below, ys), ends["high"].mask(above, ys)[::-1]])
+    band = {"x": np.concatenate([xs, xs[::-1]]), "y": edge.clip(*drawn), "opacity": 0.15}
+    band |= {"fill": "toself", "fillcolor": colour, "mode": "none", "hoverinfo": "skip"}
+    marks = [
+        _MARK
+        | {"x": xs[off].to_numpy(), "y": ys[off].to_numpy()}
+        | {"marker": _KEY | {"symbol": symbol, "color": colour}}
+        for off, symbol in ((below, "triangle-down-open"), (above, "triangle-up-open"))
+        if off.any()
+    ]
+    return band, marks
+
+
 def curves(
     table: pd.DataFrame,
     x: str,
@@ -92,21 +112,22 @@ def curves(
     """A line for each `by`, in a panel for each `facet`. Columns `low` and `high` give a band."""
     floor, figures = LOG_FLOOR if log_y else None, []
     for title, series in _series(table, facet, by):
-        traces, shown = [], pd.concat([rows for _, _, rows in series])
+        traces, marks, shown = [], [], pd.concat([rows for _, _, rows in series])
         y_axis, drawn = _value_axis(shown, y, log_y)
         for index, name, rows in series:
             colour = COLOURS[index % len(COLOURS)]
             if "low" in rows and rows["low"].notna().all():
-                edge = np.concatenate([rows["low"], rows["high"][::-1]]).clip(*drawn)
-                band = {"x": np.concatenate([rows[x], rows[x][::-1]]), "y": edge, "opacity": 0.15}
-                band |= {"fill": "toself", "fillcolor": colour, "mode": "none", "hoverinfo": "skip"}
+                band, its_marks = _band(rows[x], rows[y].clip(floor), rows, drawn, colour)
                 traces.append(band | {"legendgroup": name, "showlegend": False})
+                marks += [mark | {"legendgroup": name} for mark in its_marks]
             line = {"x": rows[x].to_numpy(), "y": rows[y].clip(floor).to_numpy(), "name": name}
             line["mode"] = "lines+markers" if len(rows) <= 16 else "lines"
             line["line"] = {"color": colour, "dash": DASHES[index % len(DASHES)]}
             traces.append(line | {"legendgroup": name, "showlegend": bool(by)})
         axes = {"xaxis": _log_axis(log_x, shown[x]), "yaxis": y_axis}
-        figures.append(figure(traces, x, y, title, **axes))
+        if marks:
+            marks.append(_MARK | {"x": [None], "y": [None], "showlegend": True, "marker": _KEY})
+        figures.append(figure(traces + marks, x, y, title, **axes))
     return figures
 
 
