@@ -142,6 +142,7 @@ def test_retrieval_runs_through_the_mlp_and_attribution_agrees():
     circuit = table[table["in_circuit"]]
     assert len(circuit) <= 15
     assert circuit["faithfulness"].iloc[-1] >= 0.9 > 0.5 > circuit["random"].iloc[-1]
+    assert circuit["random_low"].dropna().gt(-0.5).all()
     path = {("embed", "L0H6.v"), ("L0H6", "L0.mlp"), ("L0.mlp", "L1H3.k"), ("L1H3", "output")}
     assert path <= edge_names(circuit)
     assert "L0H6 (previous-token head), L0.mlp, L1H3 (induction head)" in result.findings[0]

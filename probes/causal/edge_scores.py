@@ -26,6 +26,11 @@ _SAMPLE_COPIES = 10
 _ROUNDING = 1e-5
 
 
+def _differs(outputs: Tensor, passes: EdgePasses) -> Tensor:
+    """For each prompt, whether these differ from the outputs with no edge by more than rounding."""
+    return (outputs - passes.empty).abs().amax(-1) > _ROUNDING * passes.whole.abs().max()
+
+
 class EdgeScorer:
     """Both measures are shares of the gap in the metric between all edges and none."""
 
@@ -48,7 +53,11 @@ class EdgeScorer:
 
     def faithfulness(self, contrasts: Iterable[Contrast], circuits: Sequence[Circuit]) -> Estimate:
         def gained(passes: EdgePasses, metric: Metric) -> Tensor:
-            each = [metric(passes.only(kept)) for kept in tracked("Circuits", circuits)]
+            outputs = (passes.only(kept) for kept in tracked("Circuits", circuits))
+            # Rounding has a long tail, which would open the interval of a circuit that is cut off.
+            each = [
+                metric(out.where(_differs(out, passes)[:, None], passes.empty)) for out in outputs
+            ]
             return torch.stack(each, dim=1) - metric(passes.empty)[:, None]
 
         return self._shares(contrasts, gained)
@@ -72,9 +81,7 @@ class EdgeScorer:
             metric = partial(judge, self.metric)
             gap = metric(passes.whole) - metric(passes.empty)
             # Outputs may differ by rounding alone, as for rescaled labels that are normalised.
-            apart = (passes.whole - passes.empty).abs().amax(-1)
-            differs = apart > _ROUNDING * passes.whole.abs().max()
-            gaps.add(torch.stack([gap, gap.abs(), differs], dim=1))
+            gaps.add(torch.stack([gap, gap.abs(), _differs(passes.whole, passes)], dim=1))
             values.add(measure(passes, metric))
         gap_size = gaps.result()
         self._require_gap(gap_size)
