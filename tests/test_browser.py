@@ -220,7 +220,7 @@ def test_the_text_explorer_shows_only_the_text_in_its_box(page, text_server, tin
 def test_names_stay_text_in_figures(page, tiny_run, tmp_path):
     name = HOSTILE + "</script>"
     open_file(page, results_page(mechicl.measure({name: tiny_run}, "sorted", prompts=4)), tmp_path)
-    assert page.locator(".legendtext").all_text_contents() == [name]
+    assert page.locator(".legendtext").all_text_contents() == [name, "end off the plot"]
     assert page.locator("th").last.inner_text() == name
 
 
