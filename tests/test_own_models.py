@@ -171,7 +171,7 @@ def test_the_default_mixer_is_never_written_and_others_are_checked():
     with pytest.raises(UserError, match="--plugin"):
         Architecture.parse({"mixer": "missing"})
     with pytest.raises(UserError, match="does not attend"):
-        Architecture.parse({"mixer": "running-mean", "positions": "rotary"})
+        Architecture.parse({"mixer": "mean-by-head", "positions": "rotary"})
 
 
 def test_the_example_trains_and_evaluates_from_the_command_line(cli, monkeypatch):
