@@ -1,6 +1,5 @@
 """The attention on one prompt, packed for the browser (see assets/heads.js)."""
 
-import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from mechicl.hooks import head_site, hooked, measurement
 from mechicl.language import LanguageModel
 from mechicl.model import Model
 from mechicl.predictor import Inputs, Labels
+from mechicl.probes.attention.patterns import pattern_hooks
 from mechicl.tasks import Symbols
 
 CAPTION = (
@@ -22,7 +22,6 @@ CAPTION = (
     "square-root scale, and grey keys lie in the query's future. Click a head to open it. "
     "Scores to sort by are taken in distribution, whatever the prompt."
 )
-_PATTERN = r"blocks\.\d+\.attn\.hook_pattern"
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
@@ -65,14 +64,12 @@ class Scene:
 
 @measurement
 def _patterns(model: Model | LanguageModel, tokens: Tensor) -> Tensor:
-    if isinstance(model, LanguageModel):
-        model.require_hooks("attn.hook_pattern", "attention heads")
-    names = [name for name in model.hook_dict if re.fullmatch(_PATTERN, name)]
+    names = pattern_hooks(model)
     # A scene numbers its layers from 0, so a gap would give heads the wrong names.
-    if names != [f"blocks.{layer}.attn.hook_pattern" for layer in range(len(names))]:
+    if list(names) != list(range(len(names))):
         raise NotApplicable(f"Attention maps need a pattern in every layer of {model.name}.")
     found: list[Tensor] = []
-    with hooked(model, dict.fromkeys(names, found.append)):
+    with hooked(model, dict.fromkeys(names.values(), found.append)):
         model(tokens)
     length = tokens.shape[1]
     return torch.cat([each.float().cpu() for each in found] or [torch.zeros(0, 0, length, length)])
