@@ -18,10 +18,10 @@ from mechicl.experiments.site import site
 from mechicl.experiments.verdicts import judge, main_findings
 from mechicl.files import claim, write_atomically
 from mechicl.report import Page
-from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler
 from mechicl.stamps import digest, is_current, write_stamped
 from mechicl.store import load
+from mechicl.table_text import to_csv
 from mechicl.training import RunSpec
 
 

@@ -24,12 +24,12 @@ from mechicl.evaluation.suites import build_tests
 from mechicl.files import checksum, claim, read_toml, write_atomically
 from mechicl.probes.runner import Request
 from mechicl.probes.tables import distinct_names
-from mechicl.report.tables import to_csv
 from mechicl.scheduling import Failures, Job, Scheduler, Slurm
 from mechicl.stamps import digest, is_current, note_loaded_code, write_stamped
 from mechicl.store import Run
 from mechicl.store.run import MANIFEST, find_run
 from mechicl.store.sweeps import MARK, RESULTS
+from mechicl.table_text import to_csv
 from mechicl.tasks import Task
 from mechicl.tasks.task import MAX_PROMPTS
 from mechicl.training import RunSpec, make_spec

@@ -13,7 +13,7 @@ from mechicl.probes.registry import Probe
 from mechicl.probes.tables import measure_of, row_names
 from mechicl.probes.wording import listed
 from mechicl.report import Section, add_level, curves
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 _MOST_NAMED, _MOST_TOLD, _MOST_GREY = 8, 4, 200
 # A series is named if it changes by this share of the largest change.

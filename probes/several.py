@@ -19,7 +19,7 @@ from mechicl.probes.tables import labels_of, measure_of, row_names
 from mechicl.probes.wording import listed
 from mechicl.report import Page, Section
 from mechicl.report.page import Document, about_task
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.values import flatten
 
 RANK = "rank_in_layer"

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechicl.evaluation.columns import bounds_of
 from mechicl.report import heading
-from mechicl.report.tables import cell_text, interval_text
+from mechicl.table_text import cell_text, interval_text
 
 _MOST_LISTED = 6
 

@@ -28,7 +28,7 @@ from mechicl.experiments.site import site
 from mechicl.experiments.spans import Span, mean
 from mechicl.experiments.trends import outlasts_training, shorter
 from mechicl.experiments.verdicts import judge, main_findings
-from mechicl.report.tables import to_csv
+from mechicl.table_text import to_csv
 
 CLAIMS = [(name, index) for name, each in CATALOG.items() for index in range(len(each.claims))]
 SPOILT_SET_UPS = [

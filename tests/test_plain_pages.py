@@ -16,9 +16,9 @@ from mechicl.report.page import slug
 from mechicl.report.results import results_page
 from mechicl.report.standing import standing_of
 from mechicl.report.summary import for_terminal
-from mechicl.report.tables import to_csv
 from mechicl.story import mechanisms
 from mechicl.story.progress import _fall
+from mechicl.table_text import to_csv
 from mechicl.tasks import Markov, named_task
 
 LINES = named_task("lines", points=13)

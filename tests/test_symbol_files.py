@@ -11,7 +11,7 @@ from mechicl import UserError, predict_file
 from mechicl.estimators import BigramPosterior
 from mechicl.evaluation.prompt_rows import read_prompts
 from mechicl.model import Architecture
-from mechicl.report.tables import to_csv, to_json
+from mechicl.table_text import to_csv, to_json
 from mechicl.tasks import Markov
 
 TWO = [[0, 2, 2, 1, 0, 2], [1, 1, 0, 2, 0, 0]]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TextIO
 import pandas as pd
 from rich.cells import cell_len
 
-from mechicl.report.tables import cell_text, to_csv, to_json
 from mechicl.store.run import BUNDLED, MANIFEST, bundled_names, find_run, split_step
+from mechicl.table_text import cell_text, to_csv, to_json
 from mechicl.tasks import Task
 
 if TYPE_CHECKING:

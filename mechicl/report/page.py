@@ -23,8 +23,8 @@ from mechicl.report.figures import PLOT_CONFIG, figure_table, save_figures
 from mechicl.report.figures.data import labels_in, plain
 from mechicl.report.glossary import terms_in
 from mechicl.report.headings import Headings, heading
-from mechicl.report.tables import cell_text, sort_key, to_csv
 from mechicl.store import Run
+from mechicl.table_text import cell_text, sort_key, to_csv
 from mechicl.tasks import Task
 
 TEMPLATES = Environment(

@@ -20,7 +20,7 @@ from mechicl.report.page import Marked, Page, Section, about_task, provenance
 from mechicl.report.standing import beside_baselines, failures, models_of, standing_of
 from mechicl.report.summary import is_unsettled, measures_of, side_by_side
 from mechicl.report.table_findings import table_findings
-from mechicl.report.tables import cell_text, interval_text
+from mechicl.table_text import cell_text, interval_text
 from mechicl.values import flatten
 
 PUBLISHED = "published"

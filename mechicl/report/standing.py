@@ -14,7 +14,7 @@ from mechicl.evaluation.scoring import KL
 from mechicl.evaluation.tables import ROUNDING
 from mechicl.report.linear_layer import best_step_error
 from mechicl.report.page import Marked
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.tasks.shifts import IN_DISTRIBUTION
 from mechicl.tasks.table import TRAINING_ROWS
 

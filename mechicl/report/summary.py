@@ -7,7 +7,7 @@ from mechicl.evaluation.language import NON_NUMBERS
 from mechicl.evaluation.scoring import ERROR
 from mechicl.evaluation.tables import ROUNDING
 from mechicl.report.headings import heading
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 
 # A few prompts carry the mean if the worst hundredth of them hold this share of the error.
 _CARRIED = 0.25

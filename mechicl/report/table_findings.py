@@ -6,7 +6,7 @@ import pandas as pd
 
 from mechicl.evaluation import Results
 from mechicl.evaluation.predictors import about
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.tasks import Table
 from mechicl.tasks.shifts import IN_DISTRIBUTION
 from mechicl.tasks.table import TRAINING_ROWS

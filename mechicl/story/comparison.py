@@ -12,7 +12,7 @@ from mechicl.probes.wording import listed
 from mechicl.report import Section
 from mechicl.report.page import about_task
 from mechicl.report.standing import UNSHIFTED, models_of
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.tasks.shifts import IN_DISTRIBUTION
 
 _ONE_RUN_EACH = "That compares these runs, and other seeds may differ."

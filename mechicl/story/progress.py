@@ -18,10 +18,10 @@ from mechicl.model import Model
 from mechicl.probes.snapshots import on_snapshots
 from mechicl.probes.wording import listed
 from mechicl.report import Section, add_level, curves
-from mechicl.report.tables import cell_text
 from mechicl.store import Run
 from mechicl.story.answers import Answer, no_answer
 from mechicl.story.sizes import fewer_if_long
+from mechicl.table_text import cell_text
 from mechicl.tasks import Prompts, Table, Task, divergence
 from mechicl.tasks.shifts import IN_DISTRIBUTION, later_half
 from mechicl.training.watch import watched_prompts

@@ -10,11 +10,11 @@ from mechicl.report.figures.columns import with_interval
 from mechicl.report.results import suite_section, summary_section
 from mechicl.report.standing import Standing, behind_on, failures, shortfalls
 from mechicl.report.summary import measures_of
-from mechicl.report.tables import cell_text, interval_text
 from mechicl.store import open_run
 from mechicl.story import mechanisms
 from mechicl.story.answers import Answer, no_answer
 from mechicl.story.progress import loss_curve, stages
+from mechicl.table_text import cell_text, interval_text
 from mechicl.tasks.shifts import IN_DISTRIBUTION
 from mechicl.viewer import attention_fragment
 from mechicl.viewer.maps import about_maps, has_maps

@@ -16,7 +16,7 @@ from mechicl.probes.registry import register
 from mechicl.probes.tables import head_names, largest_first
 from mechicl.probes.wording import Wording, with_values
 from mechicl.report import heatmaps
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 _INPUTS = {"Q": "queries", "K": "keys", "V": "values"}
 _HEADING = "composition score"

@@ -13,7 +13,7 @@ from mechicl.probes.attention.head_scores import by_score, head_score
 from mechicl.probes.attention.patterns import Pattern
 from mechicl.probes.attention.scoring import PatternScore, require_patterns, score_patterns
 from mechicl.probes.wording import with_interval
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 
 

@@ -13,7 +13,7 @@ from mechicl.probes.registry import Findings, M, Need, Probe, register
 from mechicl.probes.tables import head_names, largest_first
 from mechicl.probes.wording import Wording, too_few, with_interval, with_values
 from mechicl.report import heatmaps
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 # Over training, a share of attention that rises by this much is worth a name.
 _LEAST_RISE = 0.1

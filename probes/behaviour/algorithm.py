@@ -32,8 +32,8 @@ from mechicl.probes.behaviour.comparison import (
 from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.probes.wording import Wording, listed
 from mechicl.progress import Progress
-from mechicl.report.tables import cell_text
 from mechicl.seeding import Stream, generator
+from mechicl.table_text import cell_text
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.draws import normal
 from mechicl.tasks.regression.baselines import class_estimators

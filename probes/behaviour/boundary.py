@@ -21,7 +21,7 @@ from mechicl.probes.behaviour.responses import (
 )
 from mechicl.probes.representation.streams import DirectEffect
 from mechicl.probes.wording import Wording, with_interval
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 
 # An interval for B is wide past this share of B.

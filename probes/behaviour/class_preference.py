@@ -24,7 +24,7 @@ from mechicl.probes.behaviour.comparison import (
 from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.probes.wording import Wording
 from mechicl.report import curves
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.tasks import Mixture, Task
 from mechicl.tasks.regression.baselines import class_estimators
 

@@ -25,7 +25,7 @@ from mechicl.evaluation.scoring import predictions
 from mechicl.predictor import Predictor
 from mechicl.probes.wording import listed
 from mechicl.report.figures import dots
-from mechicl.report.tables import cell_text
+from mechicl.table_text import cell_text
 from mechicl.tasks import (
     Prompts,
     Regression,

@@ -16,8 +16,8 @@ from mechicl.probes.behaviour.comparison import guess, regression_task
 from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.probes.wording import Wording
 from mechicl.report import dots
-from mechicl.report.tables import cell_text as number
 from mechicl.seeding import Stream, generator
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Prompts, Task
 from mechicl.tasks.draws import normal, uniform
 from mechicl.tasks.regression.suites import widenings

@@ -20,9 +20,9 @@ from mechicl.probes.behaviour.bank import (
 from mechicl.probes.behaviour.comparison import guess, late_points, regression_task
 from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.probes.wording import Wording, with_interval
-from mechicl.report.tables import cell_text as number
 from mechicl.store import Run
 from mechicl.store.stream import sequences_seen
+from mechicl.table_text import cell_text as number
 from mechicl.tasks.regression.suites import widenings
 
 # Ranks lie within √3 deviations of their mean, so one prompt pulls their correlation by at most

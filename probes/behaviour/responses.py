@@ -22,8 +22,8 @@ from mechicl.predictor import Inputs, Labels, Predictor
 from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.sharing import once_a_page
 from mechicl.progress import tracked
-from mechicl.report.tables import cell_text
 from mechicl.seeding import Stream, generator
+from mechicl.table_text import cell_text
 from mechicl.tasks import Prompts, Task
 
 PROMPTS, MAX_PROMPTS = 64, 4096

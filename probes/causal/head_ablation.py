@@ -21,7 +21,7 @@ from mechicl.probes.causal.word_effects import (
     measure_word_effects,
 )
 from mechicl.probes.wording import too_few
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 from mechicl.tasks.layouts import TokenKind
 

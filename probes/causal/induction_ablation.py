@@ -21,7 +21,7 @@ from mechicl.probes.behaviour.synthetic_words import (
 from mechicl.probes.causal.controls import with_clear_pattern, with_controls
 from mechicl.probes.registry import register
 from mechicl.probes.wording import Wording, with_interval
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 _WORDING = Wording(
     "Does the model need its induction heads to retrieve?",

@@ -18,7 +18,7 @@ from mechicl.probes.causal.effects import measure_effects
 from mechicl.probes.registry import register
 from mechicl.probes.tables import head_names
 from mechicl.probes.wording import Wording, listed
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 
 # A head is fed by those without which it loses this share of its prefix matching above chance.

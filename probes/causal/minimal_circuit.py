@@ -17,7 +17,7 @@ from mechicl.probes.registry import register
 from mechicl.probes.tables import head_names
 from mechicl.probes.wording import Wording, as_percent, short_of
 from mechicl.report import heatmaps
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import CrossEntropy, Objective, Task
 
 

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from mechicl.probes.tables import widen_dots
 from mechicl.probes.wording import listed, too_few, with_interval, with_values
 from mechicl.report import dots, heatmaps
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 READING = (
     "The share recovered is how far the last prediction then moves back to the clean one: 0 for "

@@ -36,7 +36,7 @@ from mechicl.probes.causal.patching import Passes, Patch, apply_patches, copy_ov
 from mechicl.probes.registry import register
 from mechicl.probes.tables import edge_names, largest_first
 from mechicl.probes.wording import Wording
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 MAX_PATHS = 5000
 _HEAD_INPUT = re.compile(r"(L\d+H\d+)(-\d+)?\.([qkv])", re.IGNORECASE)

@@ -14,7 +14,7 @@ from mechicl.probes.behaviour.comparison import scalar_task
 from mechicl.probes.behaviour.responses import VERDICT_WORDS, responses_of, signed
 from mechicl.probes.registry import register
 from mechicl.probes.wording import Wording, listed
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 
 class _Frozen:

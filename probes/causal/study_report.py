@@ -31,8 +31,8 @@ from mechicl.probes.wording import listed, too_few
 from mechicl.report import Page, Section, add_level, dots
 from mechicl.report.figures.axes import log_axis
 from mechicl.report.page import Document, about_task, provenance
-from mechicl.report.tables import cell_text, to_csv, to_json
 from mechicl.store import load
+from mechicl.table_text import cell_text, to_csv, to_json
 from mechicl.tasks import Objective
 
 # Replacements disagree on a site if one doubles the error or raises it by this share of the

@@ -19,7 +19,7 @@ from mechicl.probes.registry import register
 from mechicl.probes.representation.streams import depths, require_stream, stacked_streams
 from mechicl.probes.wording import Wording, listed
 from mechicl.report import curves
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 from mechicl.tasks.layouts import Tokens
 from mechicl.tasks.prompts import Points

@@ -20,8 +20,8 @@ from mechicl.probes.registry import register
 from mechicl.probes.representation.streams import LinearFit, depths, require_stream, streams
 from mechicl.probes.wording import Wording, too_few, with_interval
 from mechicl.report.figures import curves
-from mechicl.report.tables import cell_text as number
 from mechicl.seeding import Stream, generator
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import GaussianMixture, Mixture, Prompts, Regression, Task
 from mechicl.tasks.layouts import Tokens
 

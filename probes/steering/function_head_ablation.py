@@ -27,7 +27,7 @@ from mechicl.probes.steering.transplant import differences, measure_in
 from mechicl.probes.steering.trials import Trials, make_trials
 from mechicl.probes.wording import Wording
 from mechicl.report import dots
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 from mechicl.tasks import Task
 
 

@@ -15,7 +15,7 @@ from mechicl.probes.steering.questions import Variant
 from mechicl.probes.steering.trials import Trials
 from mechicl.probes.wording import Wording, with_interval
 from mechicl.report import curves
-from mechicl.report.tables import cell_text as number
+from mechicl.table_text import cell_text as number
 
 # The edit that transplants some donors' vector, at each layer's stream.
 Transplants: TypeAlias = Callable[[Donors], Mapping[Site, Edit]]

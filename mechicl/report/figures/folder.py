@@ -13,7 +13,7 @@ from mechicl.errors import UserError
 from mechicl.files import checksum, user_path, write_atomically
 from mechicl.report.figures.data import figure_table
 from mechicl.report.figures.rendering import render, require_renderer
-from mechicl.report.tables import to_csv
+from mechicl.table_text import to_csv
 
 # For each file that mechicl wrote, its checksum and the page that it came from.
 RECORD = ".mechicl-figures.json"

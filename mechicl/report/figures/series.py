@@ -25,7 +25,7 @@ from mechicl.report.figures.look import (
     wrapped,
 )
 from mechicl.report.headings import Headings, heading
-from mechicl.report.tables import cell_text, interval_text
+from mechicl.table_text import cell_text, interval_text
 
 _MARK = {
     "name": "interval runs off the plot",
