@@ -6,11 +6,12 @@ tail may have no mean, the end is left open. `python -m benchmarks coverage` mea
 """
 
 from math import inf, isfinite, log, log1p, sqrt
+from statistics import NormalDist
 from typing import TypeAlias
 
+import scipy  # it loads scipy.special, which is slow, only on first use
 import torch
 from jaxtyping import Float
-from scipy import special
 from torch import Tensor
 
 Range: TypeAlias = tuple[float, float]
@@ -23,7 +24,7 @@ SHARE: Range = (0.0, 1.0)
 # Fewer prompts than this say nothing about a tail, so their intervals are the whole range.
 FEWEST_PROMPTS = 8
 _MISS = 0.025
-_Z = float(special.ndtri(1 - _MISS))
+_Z = NormalDist().inv_cdf(1 - _MISS)
 # Chosen by simulation, as the narrowest that covered 90% on models, estimators and ablations.
 _TAIL_SIZE, _CAUTION = 1.4, 1.25
 # A tail is trusted to be light up to this share of an exponential's, or less if few values show it.
@@ -67,7 +68,7 @@ def mean_interval(mean: Cells, sample: Sample, within: Range = ANY) -> tuple[Cel
 def _standard_error(centred: Sample) -> Cells:
     """Stretched by Student's factor, so that it can stand beside a normal quantile."""
     count = len(centred)
-    student = float(special.stdtrit(count - 1, 1 - _MISS)) / _Z
+    student = float(scipy.special.stdtrit(count - 1, 1 - _MISS)) / _Z
     return student * (centred.square().mean(0) / (count - 1)).sqrt()
 
 
@@ -94,7 +95,7 @@ def _tail_allowance(sample: Sample, size: int, light: float) -> Cells:
     shape = (tail / threshold).log().mean(0).nan_to_num(0.0, 0.0)
     # It is above 0 for light tails too, so only its excess over theirs is in doubt.
     exponential = log1p(1 / log(count / size))
-    doubt = size / float(special.gammaincinv(size, _MISS)) - 1
+    doubt = size / float(scipy.special.gammaincinv(size, _MISS)) - 1
     shape = shape + _CAUTION * doubt * (shape - light * exponential).clamp(min=0)
     possible = torch.where(shape < 1, threshold / (1 - shape), inf)
     return (size / count * (possible - tail.mean(0))).clamp(min=0)
@@ -108,8 +109,8 @@ def _share_interval(share: Cells, error: Cells, count: int) -> tuple[Cells, Cell
     share = share.clamp(0, 1)
     trials = (share * (1 - share) / error**2).nan_to_num(count).clamp(count, 1e9)
     hits, misses = (share * trials).numpy(), ((1 - share) * trials).numpy()
-    low = torch.from_numpy(special.betaincinv(hits, misses + 1, _MISS))
-    high = torch.from_numpy(special.betaincinv(hits + 1, misses, 1 - _MISS))
+    low = torch.from_numpy(scipy.special.betaincinv(hits, misses + 1, _MISS))
+    high = torch.from_numpy(scipy.special.betaincinv(hits + 1, misses, 1 - _MISS))
     return low.where(share > 0, 0), high.where(share < 1, 1)
 
 
@@ -119,5 +120,5 @@ def median_interval(sample: Sample, within: Range = ANY) -> tuple[Cells, Cells, 
     median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     if count < FEWEST_PROMPTS:
         return median, 0 * median + within[0], 0 * median + within[1]
-    outside = int(special.bdtrik(_MISS, count, 0.5))
+    outside = int(scipy.special.bdtrik(_MISS, count, 0.5))
     return median, ordered[outside], ordered[count - 1 - outside]
