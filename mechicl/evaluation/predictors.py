@@ -11,7 +11,7 @@ from mechicl.errors import UserError, look_up, unknown
 from mechicl.estimators import Estimator
 from mechicl.files import user_path
 from mechicl.language import PREFIX, LanguageModel
-from mechicl.model import Origin
+from mechicl.model import Model, Origin
 from mechicl.predictor import Predictor
 from mechicl.store.run import MANIFEST, Run, bundled_names, known_runs, load, split_step
 from mechicl.tasks import Regression, Task, Test
@@ -22,7 +22,8 @@ PredictorLike: TypeAlias = Predictor | Run | str | Path
 Predictors: TypeAlias = PredictorLike | Iterable[PredictorLike] | Mapping[str, PredictorLike]
 
 
-# The optional parts of a Predictor.
+# The optional parts of a Predictor. Python 3.11 evaluates a property to check for it, so the checks
+# ask first for a Model, whose name and origin are slow.
 @runtime_checkable
 class Named(Protocol):
     @property
@@ -63,14 +64,19 @@ class About:
 
 def about(predictor: object) -> About:
     """What is known of a predictor besides its predictions."""
-    task = predictor.task if isinstance(predictor, MadeForTask) else None
-    origin = predictor.origin if isinstance(predictor, Trained) else None
+    origin = predictor.origin if isinstance(predictor, Model | Trained) else None
     return About(
         name_of(predictor),
-        task if isinstance(task, Task) else None,
+        task_of(predictor),
         origin if isinstance(origin, Origin) else None,
         predictor.max_points if isinstance(predictor, Limited) else MAX_POINTS,
     )
+
+
+def task_of(predictor: object) -> Task | None:
+    """`about(predictor).task`, without the checksum of a model's weights that the rest needs."""
+    task = predictor.task if isinstance(predictor, MadeForTask) else None
+    return task if isinstance(task, Task) else None
 
 
 def fair_test(test: Test, predictors: Mapping[str, object]) -> Test:
@@ -169,9 +175,9 @@ def name_of(predictor: Any) -> str:
         return naming(predictor.kind, **changed)
     if isinstance(predictor, str):
         return predictor
-    return str(predictor.name) if isinstance(predictor, Named) else type(predictor).__name__
+    return str(predictor.name) if isinstance(predictor, Model | Named) else type(predictor).__name__
 
 
 def reference_task(opened: Mapping[str, Any]) -> Task | None:
     """The training task of the first predictor that has one."""
-    return next(filter(None, (about(predictor).task for predictor in opened.values())), None)
+    return next(filter(None, map(task_of, opened.values())), None)

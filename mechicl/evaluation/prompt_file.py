@@ -18,12 +18,12 @@ from mechicl.estimators.classes import ClassEstimator
 from mechicl.evaluation.causality import require_causal
 from mechicl.evaluation.predictors import (
     PredictorLike,
-    about,
     estimator,
     estimator_class,
     name_of,
     open_predictor,
     options_in,
+    task_of,
     with_options,
 )
 from mechicl.evaluation.prompt_range import beyond_training
@@ -61,7 +61,7 @@ def predict_file(
     """
     opened, text = open_predictor(predictor, device), read_text(path)
     opened, rows, objective = _read_for(opened, text, path, decimal, _listed(x), _listed(y))
-    table, task = rows.table, about(opened).task
+    table, task = rows.table, task_of(opened)
     outputs = _prediction_names(table.attrs.get("y", ["y"]), objective)
     if taken := table.columns.intersection(outputs).tolist():
         raise UserError(f"{path}: rename the column {taken[0]!r}, since the result has that name.")
@@ -86,7 +86,7 @@ def _read_for(
     is_name = isinstance(predictor, str)
     kind = estimator_class(predictor) if is_name else type(predictor)
     if not issubclass(kind, SymbolEstimator | ClassEstimator):
-        task = about(predictor).task
+        task = task_of(predictor)
         rows = read_prompts(text, path, task, decimal, x, y)
         if is_name:  # lines are affine, so a linear estimator fits an intercept
             predictor = estimator(predictor, Task.parse({"dim": rows.xs.shape[1]}))
@@ -131,15 +131,16 @@ def _trial_prompts(rows: PromptRows, task: Task | None) -> Task | Prompts:
 def _findings(predictor: Predictor, rows: PromptRows, result: Tensor) -> Iterator[str]:
     if isinstance(predictor, Model):
         yield from beyond_training(predictor, rows)
+        origin = predictor.origin
         if not predictor.task.objective.scores_all:
             yield (
                 f"{predictor.name} was trained only on the answers of {predictor.task.name}, so "
                 "its predictions at the other rows mean little."
             )
-        elif predictor.origin and predictor.origin.only_last:
+        elif origin and origin.only_last:
             yield (
                 f"{predictor.name} was trained only to predict after "
-                f"{predictor.origin.trained_points - 1} examples, so its other predictions mean "
+                f"{origin.trained_points - 1} examples, so its other predictions mean "
                 "little."
             )
     if missing := int(result[:, 0].isnan().sum()):

@@ -25,13 +25,14 @@ _TINY = 1e-2
 
 def beyond_training(model: Model, rows: PromptRows) -> Iterator[str]:
     """A sentence for each finding."""
-    if not model.origin:
+    origin = model.origin
+    if not origin:
         return
     table, task = rows.table, model.task
     longest = max(rows.labelled[each[:-1]].sum() for each in rows.prompts.values())
-    if longest >= model.origin.trained_points:
+    if longest >= origin.trained_points:
         yield (
-            f"a prompt is longer than the {model.origin.trained_points} points "
+            f"a prompt is longer than the {origin.trained_points} points "
             f"that {model.name} trained on."
         )
     if not rows.xs.is_floating_point():
@@ -42,8 +43,8 @@ def beyond_training(model: Model, rows: PromptRows) -> Iterator[str]:
             "It may answer these from memory, so they are no test of it."
         )
     inputs, labels = table.attrs["x"], table.attrs["y"]
-    if table[inputs[model.origin.trained_dim :]].any(axis=None):
-        yield f"{model.name} trained on only {model.origin.trained_dim} of the {task.dim} inputs."
+    if table[inputs[origin.trained_dim :]].any(axis=None):
+        yield f"{model.name} trained on only {origin.trained_dim} of the {task.dim} inputs."
     try:
         drawn = task.prompts(
             min(_PROMPTS, 1 + _NUMBERS // (task.points * task.dim)), 0, Stream.REFERENCE

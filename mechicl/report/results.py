@@ -10,7 +10,7 @@ from mechicl.errors import UserError
 from mechicl.estimators import Estimator
 from mechicl.evaluation import Results
 from mechicl.evaluation.language import NON_NUMBERS, language_models, non_number_text
-from mechicl.evaluation.predictors import about
+from mechicl.evaluation.predictors import task_of
 from mechicl.evaluation.scoring import ERROR, KL
 from mechicl.evaluation.suites import build_tests
 from mechicl.language.numbers import format_of
@@ -169,7 +169,7 @@ def _about_protocols(results: Results) -> Iterator[str]:
             yield f"{term} is {definition[0].lower()}{definition[1:]}"
         tests = build_tests([suite], results.task)
         for name in models_of(results):
-            if trained := about(results.predictors[name]).task:
+            if trained := task_of(results.predictors[name]):
                 same = [t.name for t in tests if t.task.replace(points=trained.points) == trained]
                 if same:
                     yield f"{name} was trained at {same[0]}."

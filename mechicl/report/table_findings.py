@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mechicl.evaluation import Results
-from mechicl.evaluation.predictors import about
+from mechicl.evaluation.predictors import task_of
 from mechicl.table_text import cell_text
 from mechicl.tasks import Table
 from mechicl.tasks.shifts import IN_DISTRIBUTION
@@ -27,7 +27,7 @@ def table_findings(results: Results) -> Iterator[str]:
         f"rows, predicting its mean has an error of {rows.test[:, -1].square().mean():.2f}."
     )
     for name, predictor in results.predictors.items():
-        trained = about(predictor).task
+        trained = task_of(predictor)
         if not (isinstance(trained, Table) and trained.contents == task.contents):
             continue
         tested, seen = (_rows(results.summary, name, s) for s in (IN_DISTRIBUTION, TRAINING_ROWS))

@@ -15,11 +15,11 @@ from mechicl.evaluation.estimates import Estimate
 from mechicl.evaluation.intervals import POSITIVE, Range
 from mechicl.evaluation.predictors import (
     PredictorLike,
-    about,
     estimator,
     fair_test,
     name_of,
     open_all,
+    task_of,
 )
 from mechicl.evaluation.scoring import predictions
 from mechicl.predictor import Predictor
@@ -59,7 +59,7 @@ def scalar_task(subject: Predictor, task: Task | None) -> Task:
 
     Every probe of a Predictor starts here, so this is where one that looks ahead is refused.
     """
-    task = task or about(subject).task or Task()
+    task = task or task_of(subject) or Task()
     has_words = isinstance(task, Regression) and task.has_word_labels
     if has_words or task.y_dim != 1:
         raise NotApplicable("This probe needs a task with scalar labels.")
