@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import mechicl
-from mechicl import make_spec, probes
+from mechicl import probes
+from mechicl.errors import NotApplicable
 from mechicl.model.one_step import gradient_step_model
 from mechicl.tasks import named_task
 
@@ -54,9 +55,17 @@ def test_a_summary_counts_only_the_prediction_that_was_trained(tmp_path):
     assert list(results.summary["untrained"]) == [False, False, True, False]
 
 
+def test_the_hole_is_not_fitted_to_predictions_that_were_never_trained(tmp_path):
+    run = mechicl.train("lines-hole", tmp_path, {"steps": 2, "loss_weights": "last"}, device="cpu")
+    with pytest.raises(NotApplicable, match="more than the last"):
+        probes.hole(run.model())
+
+
 def test_the_preset_trains_to_the_best_step(tmp_path):
-    model = mechicl.train("one-step", tmp_path / "run", {"seed": 3}, device="cpu").model()
-    prompts = make_spec("one-step").task.prompts(20_000)
+    run = mechicl.train("one-step", tmp_path / "run", {"seed": 3}, device="cpu")
+    model, prompts = run.model(), run.spec.task.prompts(20_000)
+    trivial_loss = prompts.ys.square().mean().item() / 2
+    assert run.metric_rows()[-1]["late_error"] == pytest.approx(BEST_LOSS / trivial_loss, rel=0.06)
     xs, ys = prompts.xs.clone().requires_grad_(), prompts.ys
     weights = stepped(prompts.xs, ys, BEST_RATE)
     ours = model.outputs(model.to_tokens(xs, ys))[:, -1]

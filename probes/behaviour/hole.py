@@ -12,14 +12,13 @@ from mechicl.errors import NotApplicable
 from mechicl.evaluation.estimates import mean_of
 from mechicl.hooks import PROMPTS, measurement
 from mechicl.predictor import Predictor
-from mechicl.probes.behaviour.comparison import guess, regression_task
+from mechicl.probes.behaviour.comparison import guess, late_points, regression_task
 from mechicl.probes.behaviour.on_text import predictor_probe
 from mechicl.probes.wording import Wording, with_interval
 from mechicl.report import curves
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import FeatureLinear, Holed, Prompts, Task
 from mechicl.tasks.draws import normal
-from mechicl.tasks.shifts import later_half
 
 
 def hole_findings(table: pd.DataFrame) -> Iterator[str]:
@@ -72,9 +71,12 @@ def hole(
     ball, function = task.coefficients, task.function
     if not (isinstance(ball, Holed) and isinstance(function, FeatureLinear)):
         raise NotApplicable("This test needs a run with held-out coefficients, such as lines-hole.")
-    later, centre = later_half(task.points), torch.tensor(ball.centre)
+    later, centre = late_points(subject, task), torch.tensor(ball.centre)
     if task.points - later.start < len(centre):
-        raise NotApplicable("This test needs at least twice as many points as coefficients.")
+        raise NotApplicable(
+            "This test fits a function to the later predictions. It needs twice as many points as "
+            "coefficients, and a model that was trained on more than the last."
+        )
     rng, xs, rows = generator(Stream.TEST, f"hole{seed}"), task.prompts(prompts, seed).xs, []
     features = function.gain() * function.features(xs).double()
 
