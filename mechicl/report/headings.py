@@ -31,7 +31,7 @@ HEADINGS = {
     "label_scale": "share restored by the label scale",
     "largest_trained": "largest label in training",
     "late": "accuracy in the later half",
-    "late_error": "relative error in the later half",
+    "late_error": "relative error late in the prompt",
     "layer_norm_bound": "most that LayerNorm allows",
     "lr": "learning rate",
     "non_numbers": "answers that were not numbers",

@@ -109,10 +109,11 @@ class Trainer:
     def _add_row(self, stage: Stage) -> None:
         """The only place where the host waits for the device, saving apart."""
         losses, trivial = self._window()
-        later = later_half(len(losses))
+        only_last = self.spec.loss_weights == "last"  # the other points are never trained
+        later = slice(-1, None) if only_last else later_half(len(losses))
         relative = float(losses[later].mean() / trivial[later].mean().clamp(min=1e-30))
         row = {"step": self.step, "loss": float(losses.mean()), "late_error": relative}
-        row |= watched_measures(self.model, self.spec.task)
+        row |= watched_measures(self.model, self.spec.task, only_last)
         self.log.append(row | stage._asdict() | {"promotions": self.promotions})
         self.optimise.totals.zero_()
 

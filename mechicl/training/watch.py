@@ -23,7 +23,7 @@ def watched_prompts(task: Task) -> Prompts:
 
 @torch.no_grad()
 @full_precision()
-def watched_measures(model: Model, task: Task) -> dict[str, float]:
+def watched_measures(model: Model, task: Task, only_last: bool = False) -> dict[str, float]:
     """The objective's metrics and the KL to the truth, over the points that a summary counts."""
     objective = task.objective
     if not isinstance(objective, CrossEntropy):
@@ -35,5 +35,5 @@ def watched_measures(model: Model, task: Task) -> dict[str, float]:
     measures = objective.metrics(predicted, objective.at_answers(prompts.targets, prompts.xs))
     if (truth := task.truth(prompts)) is not None:
         measures["kl"] = divergence(objective.at_answers(truth, prompts.xs), predicted)
-    first = Test("", task).first
+    first = Test("", task, only_last=only_last).first
     return {name: float(values[:, first:].mean()) for name, values in measures.items()}
