@@ -16,7 +16,7 @@ QUICK = {
     **dict.fromkeys(["suites", "files", "sweep"], "evaluating"),
     **dict.fromkeys(["heads", "probes", "bank"], "probing"),
     **{name: name for name in ["estimators", "pages", "language", "regression", "growth"]},
-    **{name: name for name in ["processors", "operations", "start_up"]},
+    **{name: name for name in ["processors", "operations", "start_up", "algorithms", "importing"]},
     "function_vectors": "function_vectors",
 }
 # These take from five minutes to an hour, and run only when named.

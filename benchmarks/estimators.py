@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from benchmarks.timing import Row, seconds
+from benchmarks.timing import Row, command, seconds
 from mechicl.estimators import GradientDescent, LeastSquares
 from mechicl.tasks import named_task
 
@@ -33,12 +33,19 @@ def module_loop(name: str, steps: int, xs: Tensor, ys: Tensor) -> None:
             adam.step()
 
 
+def _eval(estimator: str, task: str, count: int, points: int, dim: int) -> float:
+    keys = (f"--task={task}", f"--set=task.points={points}", f"--set=task.dim={dim}")
+    return command("eval", estimator, *keys, "--suite=in-distribution", "--prompts", count)[0]
+
+
 def estimators(_: Path) -> Iterator[Row]:
     for count, points, dim in ((PROMPTS, POINTS, DIM), (5000, 41, 5), (64, 201, 50)):
         p = named_task("linear", dim=dim, points=points).prompts(count)
         ours = seconds(partial(LeastSquares().predict, p.xs, p.ys), 3, 1)
         peer = seconds(partial(lstsq_loop, p.xs, p.ys), 3)
-        yield Row(f"least squares, {count:,} x {points}, d = {dim}", ours, peer, "3x")
+        work = f"least squares, {count:,} x {points}, d = {dim}"
+        shell = _eval("least-squares", "linear", count, points, dim)
+        yield Row(work, ours, peer, "3x", "", shell, "import torch")
     for name in ("linear", "quadratic", "relu-net"):
         task = named_task(name, dim=DIM, points=POINTS)
         p, fitted = task.prompts(PROMPTS), GradientDescent(function=task.function)

@@ -37,10 +37,18 @@ class Peer(nn.Module):
         self.adam = torch.optim.Adam(self.parameters())
         self.rng = generator(Stream.TRAIN, device=device)
 
-    def forward(self, xs: Tensor, ys: Tensor) -> Tensor:
+    def _embedded(self, xs: Tensor, ys: Tensor) -> Tensor:
         padded = nn.functional.pad(ys, (0, xs.shape[-1] - 1))
-        embedded = self.read_in(torch.stack([xs, padded], 2).flatten(1, 2))
-        return self.read_out(self.backbone(inputs_embeds=embedded).last_hidden_state)[:, ::2]
+        return self.read_in(torch.stack([xs, padded], 2).flatten(1, 2))
+
+    def forward(self, xs: Tensor, ys: Tensor) -> Tensor:
+        output = self.backbone(inputs_embeds=self._embedded(xs, ys))
+        return self.read_out(output.last_hidden_state)[:, ::2]
+
+    def streams(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The stream at each input, after each block."""
+        output = self.backbone(inputs_embeds=self._embedded(xs, ys), output_hidden_states=True)
+        return torch.stack(output.hidden_states[1:])[:, :, ::2]
 
     @torch.no_grad()
     def predict(self, xs: Tensor, ys: Tensor) -> Tensor:

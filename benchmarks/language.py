@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks.timing import Row, seconds
+from benchmarks.timing import Row, command, seconds
 from mechicl import LanguageModel, probes
 from mechicl.language import Script, answer
 
-PROMPTS = 2
+NAME, PROMPTS = "hf:openai-community/gpt2", 2
 # The loop is timed on every fifth length, from the third, which has the same mean length.
 _EVERY = 5
 
@@ -34,11 +34,14 @@ def compare(model: LanguageModel, name: str, **options: object) -> Row:
         ours = seconds(lambda: probes.probe(name, model, prompts=PROMPTS, **options))
     scripts = [script for call in asked.call_args_list for script in call.args[1]]
     peer = _EVERY * seconds(lambda: plain_loop(model, scripts))
-    return Row(f"{name}, {options['examples']} examples", ours, peer, "5x", "GPT-2; peer sampled")
+    flags = [f"--set={key}={value}" for key, value in options.items()]
+    shell, _ = command("probe", name, NAME, "--prompts", PROMPTS, *flags)
+    work = f"{name}, {options['examples']} examples"
+    return Row(work, ours, peer, "5x", "GPT-2; peer sampled", shell)
 
 
 def language(_: Path) -> Iterator[Row]:
-    model = LanguageModel("hf:openai-community/gpt2")
+    model = LanguageModel(NAME)
     probes.probe("reversed-labels", model, prompts=2, examples=1)  # warm up
     yield compare(model, "reversed-labels", examples=19, words="antonyms")
     yield compare(model, "synthetic-words", examples=49)
