@@ -4,10 +4,13 @@ from math import prod, sqrt
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
+from jaxtyping import Float
 from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn.functional import pad
 
 from mechicl.errors import UserError
-from mechicl.estimators.base import Estimator, Queries
+from mechicl.estimators.base import Estimator, Queries, earlier
 from mechicl.predictor import Inputs, Labels
 from mechicl.seeding import Stream, generator
 from mechicl.tasks import Affine, FeatureLinear, FunctionClass, Linear, Regression, Task
@@ -63,26 +66,49 @@ class GradientDescent(Estimator):
 
     def footprint(self, points: int, dim: int) -> int:
         shapes = [weight.shape for weight in self.start(dim).values()]
+        if isinstance(self.function, FeatureLinear):
+            return points * (points + 5 * sum(map(prod, shapes)))
         return sum(4 * prod(shape) + points * max(shape, default=1) for shape in shapes) or 1
 
     def estimate(self, xs: Inputs, ys: Labels, queries: Queries) -> Labels:
         if ys.shape[-1] != 1:
             raise UserError("Gradient descent within a function class needs scalar labels.")
-        start, settings = self.start(xs.shape[-1]), self.settings
-        function, predictions = self.function, torch.zeros_like(ys)
+        start, function = self.start(xs.shape[-1]), self.function
         if isinstance(function, FeatureLinear):
-            xs, queries, function = function.features(xs), function.features(queries), Linear()
+            weights = self._linear_students(function.features(xs), ys, start["w"])
+            predictions = (weights * function.features(queries)).sum(-1, keepdim=True)
+            return pad(predictions[:, 1:], (0, 0, 1, 0))
+        predictions = torch.zeros_like(ys)
         for k in range(1, xs.shape[1]):
-            students = {n: w.to(xs).expand(len(xs), *w.shape).clone() for n, w in start.items()}
-            weights = [weight.requires_grad_() for weight in students.values()]
-            optimiser = settings.optimiser(weights, lr=settings.rate, fused=True)
-            context, labels = xs[:, :k].contiguous(), ys[:, :k, 0].to(xs)
-            for _ in range(settings.steps):
-                optimiser.zero_grad()
-                with torch.enable_grad():
-                    outputs = function.apply(context, students)
-                # The gradient of each student's own mean squared error.
-                outputs.backward((outputs.detach() - labels) * (2 / k))
-                optimiser.step()
+            students = self._students(xs[:, :k].contiguous(), ys[:, :k, 0].to(xs), start)
             predictions[:, k] = function.apply(queries[:, k : k + 1], students)
         return predictions
+
+    def _students(self, context: Tensor, labels: Tensor, start: Parameters) -> Parameters:
+        """A student for each prompt, fitted to the whole of this context."""
+        settings, (count, k) = self.settings, labels.shape
+        students = {n: w.to(context).expand(count, *w.shape).clone() for n, w in start.items()}
+        weights = [weight.requires_grad_() for weight in students.values()]
+        optimiser = settings.optimiser(weights, lr=settings.rate, fused=True)
+        for _ in range(settings.steps):
+            optimiser.zero_grad()
+            with torch.enable_grad():
+                outputs = self.function.apply(context, students)
+            # The gradient of each student's own mean squared error.
+            outputs.backward((outputs.detach() - labels) * (2 / k))
+            optimiser.step()
+        return students
+
+    def _linear_students(
+        self, features: Float[Tensor, "batch point feature"], ys: Labels, start: Tensor
+    ) -> Float[Tensor, "batch point feature"]:
+        """The weights for every context length at once. Student k sees the first k points."""
+        settings, sees = self.settings, earlier(features).to(features)
+        shares = 2 * sees / sees.sum(-1, keepdim=True).clamp(min=1)
+        weights, labels = start.to(features).expand_as(features).clone(), ys.mT.to(features)
+        optimiser = settings.optimiser([weights], lr=settings.rate, fused=True)
+        for _ in range(settings.steps):
+            misses = (weights @ features.mT).sub_(labels)  # batch student point
+            weights.grad = misses.mul_(shares) @ features
+            optimiser.step()
+        return weights
