@@ -33,9 +33,9 @@ def module_loop(name: str, steps: int, xs: Tensor, ys: Tensor) -> None:
             adam.step()
 
 
-def _eval(estimator: str, task: str, count: int, points: int, dim: int) -> float:
-    keys = (f"--task={task}", f"--set=task.points={points}", f"--set=task.dim={dim}")
-    return command("eval", estimator, *keys, "--suite=in-distribution", "--prompts", count)[0]
+def _least_squares_command(count: int, points: int, dim: int) -> float:
+    keys = ("--task=linear", f"--set=task.points={points}", f"--set=task.dim={dim}")
+    return command("eval", "least-squares", *keys, "--suite=in-distribution", "--prompts", count)[0]
 
 
 def estimators(_: Path) -> Iterator[Row]:
@@ -44,7 +44,7 @@ def estimators(_: Path) -> Iterator[Row]:
         ours = seconds(partial(LeastSquares().predict, p.xs, p.ys), 3, 1)
         peer = seconds(partial(lstsq_loop, p.xs, p.ys), 3)
         work = f"least squares, {count:,} x {points}, d = {dim}"
-        shell = _eval("least-squares", "linear", count, points, dim)
+        shell = _least_squares_command(count, points, dim)
         yield Row(work, ours, peer, "3x", "", shell, "import torch")
     for name in ("linear", "quadratic", "relu-net"):
         task = named_task(name, dim=DIM, points=POINTS)
